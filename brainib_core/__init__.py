@@ -1,0 +1,11 @@
+"""The science and the vocabulary that sites and the coordinator share."""
+
+import os
+
+# Every package imports this one first, so Flower's and Ray's calls home are off before they load.
+os.environ.update(
+    FLWR_TELEMETRY_ENABLED="0",
+    FLWR_DISABLE_UPDATE_CHECK="1",
+    FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
+    RAY_USAGE_STATS_ENABLED="0",
+)

@@ -1,0 +1,1 @@
+"""From region time series to connectivity and graphs."""

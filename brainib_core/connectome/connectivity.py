@@ -1,0 +1,61 @@
+"""Fisher-z connectivity. Edges are the upper triangle, row by row; NaN marks a missing edge."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MAX_CORRELATION = 1 - 1e-7  # Two identical regions would otherwise give an infinite z.
+_FLAT_RANGE = 1e-10  # Relative to the region's own level, so units do not matter.
+
+
+def edge_count(regions: int) -> int:
+    """Return the number of region pairs."""
+    return regions * (regions - 1) // 2
+
+
+@cache
+def edge_positions(regions: int) -> NDArray[np.intp]:
+    """Return where each edge lies in a flattened regions x regions matrix."""
+    return np.ravel_multi_index(np.triu_indices(regions, k=1), (regions, regions))
+
+
+def missing_regions(series: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Flag the columns of a time x regions array that are flat or hold a non-finite value."""
+    highest, lowest = series.max(axis=0), series.min(axis=0)
+    with np.errstate(invalid="ignore", over="ignore"):
+        varies: NDArray[np.bool_] = highest - lowest > _FLAT_RANGE * np.maximum(highest, -lowest)
+    return ~varies
+
+
+def fisher_z(series: NDArray[np.float64]) -> NDArray[np.float32]:
+    """Return the Fisher z of Pearson's r for each pair of columns of a time x regions array."""
+    missing = missing_regions(series)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        scaled = series / np.abs(series).max(axis=0)  # Keeps the squares below in range.
+        scaled -= scaled.mean(axis=0)
+        scaled /= np.linalg.norm(scaled, axis=0)
+    scaled[:, missing] = np.nan
+    correlation = (scaled.T @ scaled).ravel()[edge_positions(series.shape[1])]
+    z: NDArray[np.float32] = np.arctanh(correlation.clip(-_MAX_CORRELATION, _MAX_CORRELATION)).astype("f4")
+    return z
+
+
+def hide_rare_edges(edges: NDArray[np.float32], min_group: int) -> None:
+    """Mark, in place, an edge seen in fewer than ``min_group`` subjects as missing for all of them.
+
+    Otherwise a difference between two sums over sites could isolate those subjects' values.
+    """
+    edges[:, np.isfinite(edges).sum(axis=0) < min_group] = np.nan
+
+
+def standardize(edges: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Centre and scale each edge over the subjects who have it. A missing edge becomes 0, the mean."""
+    missing = np.isnan(edges)
+    seen = np.maximum(len(edges) - missing.sum(axis=0), 1)
+    values = np.where(missing, np.float32(0), edges)
+    values -= (values.sum(axis=0, dtype=np.float64) / seen).astype(np.float32)
+    values[missing] = 0
+    spread = np.sqrt(np.square(values).sum(axis=0, dtype=np.float64) / seen).astype(np.float32)
+    values /= np.where(spread > 1e-6, spread, np.float32(np.inf))  # A constant edge says nothing.
+    return values

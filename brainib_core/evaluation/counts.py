@@ -1,0 +1,64 @@
+"""From scores to counts. A subject is called positive when their log-odds are above 0."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+BINS = 64
+
+# Fixed for every study: 0.04 wide around a log-odds of 0, where a regularised model's scores crowd, and
+# wider out to 30, for an overconfident one. The middle boundary is exactly the decision threshold.
+_POSITIVE_BOUNDARIES = 0.2 * np.sinh(np.linspace(0, np.arcsinh(30 / 0.2), BINS // 2))
+BOUNDARIES = np.concatenate([-_POSITIVE_BOUNDARIES[:0:-1], _POSITIVE_BOUNDARIES])
+
+
+class Tally(NamedTuple):
+    """All that the metrics need. ``auc`` and its variance are 0 unless both classes are present."""
+
+    true_positive: float
+    false_negative: float
+    true_negative: float
+    false_positive: float
+    auc: float
+    auc_variance: float
+
+
+def _class_counts(bins: NDArray[np.intp], labels: NDArray[np.bool_], size: int) -> NDArray[np.float64]:
+    return np.bincount(bins + size * labels, minlength=2 * size).reshape(2, size).astype(np.float64)
+
+
+def histogram(scores: NDArray[np.float32], labels: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """Count the negatives (row 0) and the positives (row 1) in each fixed bin."""
+    return _class_counts(np.searchsorted(BOUNDARIES, scores), labels, BINS)
+
+
+def histogram_tally(counts: NDArray[np.float64]) -> Tally:
+    """Tally a histogram: exact confusion counts, and an AUC in which scores that share a bin are tied."""
+    return _tally(counts, BINS // 2)
+
+
+def exact_tally(scores: NDArray[np.float32], labels: NDArray[np.bool_]) -> Tally:
+    """Tally scores with a bin for each distinct value, which makes the AUC exact."""
+    values, bins = np.unique(scores, return_inverse=True)
+    return _tally(_class_counts(bins, labels, len(values)), int((values <= 0).sum()))
+
+
+def _tally(counts: NDArray[np.float64], first_positive_bin: int) -> Tally:
+    (true_negative, false_negative) = counts[:, :first_positive_bin].sum(axis=1).tolist()
+    (false_positive, true_positive) = counts[:, first_positive_bin:].sum(axis=1).tolist()
+    return Tally(true_positive, false_negative, true_negative, false_positive, *_delong(counts))
+
+
+def _delong(counts: NDArray[np.float64]) -> tuple[float, float]:
+    """Return the AUC and its variance (DeLong et al. 1988), from each class's counts in ordered bins."""
+    sizes = counts.sum(axis=1, keepdims=True)
+    if not sizes.all():
+        return 0.0, 0.0
+    share = counts / sizes
+    below = share.cumsum(axis=1) - share / 2
+    # For a subject in each bin, the share of the other class that is ranked rightly against them.
+    placements = np.stack([1 - below[1], below[0]])
+    auc = float(share[1] @ placements[1])
+    variance = (share * (placements - auc) ** 2 / np.maximum(sizes - 1, 1)).sum()
+    return min(auc, 1.0), float(variance)

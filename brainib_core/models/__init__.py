@@ -1,0 +1,1 @@
+"""BrainIB and its baseline, on dense batched tensors."""

@@ -1,0 +1,80 @@
+"""What training needs from a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+View = tuple[Tensor, ...]
+"""One view of some subjects as a model wants it. Subjects run along each tensor's first axis."""
+
+
+class Output(NamedTuple):
+    """The log-odds of the positive class [B], and I(Z, Z_sub) in bits (zero outside training)."""
+
+    logits: Tensor
+    information: Tensor
+
+
+class Model(nn.Module, ABC):
+    """A binary classifier of subjects who each have one or more views.
+
+    A model draws random numbers only from the ``noise`` that it is given. Without ``noise`` it predicts:
+    deterministically, and for each subject independently of the others in the batch.
+    """
+
+    beta = 0.0
+    """The weight of the information term."""
+
+    @abstractmethod
+    def prepare(
+        self, features: NDArray[np.float32], connectivity: NDArray[np.float32], regions: int, density: float
+    ) -> View:
+        """Build a view from edge features and the Fisher z behind them, both [subjects, edges]."""
+
+    @abstractmethod
+    def forward(self, views: Sequence[View], noise: torch.Generator | None = None) -> Output:
+        """Score a batch."""
+
+    @abstractmethod
+    def decay(self, parameter: str, subjects: int) -> float:
+        """Return lambda in the penalty lambda / 2 * |parameter|^2, for a job with this many subjects."""
+
+    def initialize(self, noise: torch.Generator) -> None:
+        """Draw the linear layers' weights from PyTorch's usual distribution, but from ``noise``."""
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                bound = layer.in_features**-0.5
+                for parameter in layer.parameters():
+                    nn.init.uniform_(parameter, -bound, bound, generator=noise)
+
+    def add_gradient(self, views: Sequence[View], labels: Tensor, noise: torch.Generator, *, bf16: bool) -> Tensor:
+        """Add the gradient of equation 20, summed over the batch, to ``.grad``.
+
+        Returns the cross-entropy and the information term, likewise summed over the subjects.
+        """
+        with torch.autocast(labels.device.type, torch.bfloat16, enabled=bf16):
+            logits, information = self(views, noise)
+        error = functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
+        information = information * len(labels)
+        (error + self.beta * information).backward()
+        return torch.stack([error.detach().double(), information.detach().double()])
+
+
+def dropout(values: Tensor, rate: float, noise: torch.Generator | None) -> Tensor:
+    """Inverted dropout that draws from ``noise``; PyTorch's own shares one stream between threads."""
+    if noise is None or rate == 0:
+        return values
+    kept = torch.rand(values.shape, generator=noise, device=values.device) >= rate
+    return values * (kept / (1 - rate))
+
+
+def working_precision(values: Tensor) -> Tensor:
+    """Cast to the type that autocast is using, once, rather than in every product that takes ``values``."""
+    device = values.device.type
+    return values.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else values

@@ -1,0 +1,1 @@
+"""The study, the typed requests and replies, and the fixed-point sums."""

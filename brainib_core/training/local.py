@@ -1,0 +1,106 @@
+"""One job's work on one site's subjects."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from brainib_core.models.base import View
+from brainib_core.training.flat import FlatModel
+
+_SCORING_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Subjects:
+    """Prepared views and 0/1 labels, on the device where they stay."""
+
+    views: Sequence[View]
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batches(self, size: int | None, noise: torch.Generator | None = None) -> Iterator["Subjects"]:
+        """Yield batches of at most ``size``, as equal as possible so that none is tiny.
+
+        They are shuffled by ``noise``. Without it they are slices, which copy nothing.
+        """
+        count = -(-len(self) // size) if size else 1
+        if count == 1:
+            yield self
+            return
+        order = None if noise is None else torch.randperm(len(self), generator=noise, device=noise.device)
+        for start, stop in itertools.pairwise(len(self) * index // count for index in range(count + 1)):
+            rows = slice(start, stop) if order is None else order[start:stop]
+            yield Subjects([tuple(tensor[rows] for tensor in view) for view in self.views], self.labels[rows])
+
+
+@dataclass(frozen=True)
+class LocalWork:
+    """What to do in a round. With ``epochs`` of 0 it is a single gradient pass."""
+
+    epochs: int
+    batch_size: int | None
+    learning_rate: float
+    proximal: float
+    bf16: bool
+
+
+def contribution(flat: FlatModel, subjects: Subjects, job_size: int, work: LocalWork, noise: torch.Generator) -> Tensor:
+    """Return this site's term of the round's sum, starting from the weights in ``flat``.
+
+    The float64 vector holds the cross-entropy, the information term and the L2 penalty; a direction for
+    the parameters (the gradient, or the start minus the end of local training); and the buffers. All are
+    multiplied by the number of subjects, so the sum over sites divided by ``job_size`` is a weighted mean.
+    """
+    decay = flat.decay(job_size)
+    shrink = (decay * flat.parameters).double()
+    penalty = (shrink @ flat.parameters.double()).unsqueeze(0) * (len(subjects) / 2)
+    if work.epochs:
+        start = flat.parameters.clone()
+        losses = _train(flat, subjects, decay, start, work, noise)
+        direction = (start - flat.parameters).double() * len(subjects)
+    else:
+        flat.gradient.zero_()
+        batches = subjects.batches(work.batch_size)
+        sums = [flat.model.add_gradient(batch.views, batch.labels, noise, bf16=work.bf16) for batch in batches]
+        losses = torch.stack(sums).sum(dim=0)
+        direction = torch.add(flat.gradient, shrink, alpha=len(subjects))
+    return torch.cat([losses, penalty, direction, flat.buffers.double() * len(subjects)])
+
+
+def local_optimizer(flat: FlatModel, learning_rate: float) -> torch.optim.Adam:
+    """Return a fresh Adam: a site keeps nothing between rounds, so a restart changes nothing."""
+    flat.parameters.grad = flat.gradient
+    return torch.optim.Adam([flat.parameters], lr=learning_rate, fused=True)
+
+
+def batch_gradient(flat: FlatModel, batch: Subjects, decay: Tensor, noise: torch.Generator, *, bf16: bool) -> Tensor:
+    """Set ``flat.gradient`` to that of the batch's mean loss with its penalty; return the summed losses."""
+    flat.gradient.zero_()
+    losses = flat.model.add_gradient(batch.views, batch.labels, noise, bf16=bf16)
+    flat.gradient.div_(len(batch)).addcmul_(decay, flat.parameters)
+    return losses
+
+
+def _train(
+    flat: FlatModel, subjects: Subjects, decay: Tensor, start: Tensor, work: LocalWork, noise: torch.Generator
+) -> Tensor:
+    optimizer = local_optimizer(flat, work.learning_rate)
+    losses = []
+    for _ in range(work.epochs):
+        for batch in subjects.batches(work.batch_size, noise):
+            losses.append(batch_gradient(flat, batch, decay, noise, bf16=work.bf16))
+            if work.proximal:  # FedProx (Li et al. 2020): the gradient of mu / 2 * |w - w_global|^2.
+                flat.gradient.add_(flat.parameters - start, alpha=work.proximal)
+            optimizer.step()
+    return torch.stack(losses).sum(dim=0) / work.epochs
+
+
+@torch.no_grad()
+def score(flat: FlatModel, subjects: Subjects) -> Tensor:
+    """Return each subject's log-odds. Always in float32: bf16's rounding would tie scores."""
+    return torch.cat([flat.model(batch.views).logits for batch in subjects.batches(_SCORING_BATCH)])
