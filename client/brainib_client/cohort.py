@@ -1,0 +1,74 @@
+"""The stored subjects whom a study can use, with their labels."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from brainib_client.exclusions import Exclusion
+from brainib_client.store import Store, Subject
+from brainib_client.table import is_missing, value_key
+from brainib_core.errors import BrainibError, listed
+
+
+@dataclass(frozen=True)
+class LabelCodes:
+    """How a site's table codes the study's classes. The codes are reduced by ``value_key``."""
+
+    column: str
+    positive: frozenset[str]
+    negative: frozenset[str]
+    ignored: frozenset[str] = frozenset()
+
+    def check(self, values: Iterable[str | None]) -> None:
+        """Refuse a code that is both classes, and a value that is neither: a guess could mislabel someone."""
+        if both := (self.positive & self.negative) | (self.ignored & (self.positive | self.negative)):
+            raise BrainibError(f"{self.column} = {listed(sorted(both))} is given two meanings. Give it one.")
+        present = {value_key(value) for value in values if value is not None and not is_missing(value)}
+        if unmapped := present - self.positive - self.negative - self.ignored:
+            raise BrainibError(
+                f"The column {self.column} holds the values {listed(sorted(present))}, and the study does not "
+                f"map {listed(sorted(unmapped))}. Assign each with --positive, --negative or --ignore."
+            )
+
+    def classify(self, subject: Subject) -> bool | Exclusion:
+        """Return whether the subject is positive, or why they have no class."""
+        value = subject.covariates.get(self.column, "")
+        if value is None:
+            return Exclusion(subject.id, "conflicting rows", f"rows with this ID disagree on {self.column}")
+        if (code := value_key(value)) in self.positive | self.negative:
+            return code in self.positive
+        reason = "label ignored" if code in self.ignored else "no label"
+        return Exclusion(subject.id, reason, f"{self.column} is {value or 'empty'}")
+
+
+class Cohort(NamedTuple):
+    """Rows of a store with their labels, and the reason for every subject who is not among them."""
+
+    store: Store
+    rows: NDArray[np.intp]
+    labels: NDArray[np.bool_]
+    exclusions: list[Exclusion]
+
+
+def select_cohort(store: Store, codes: LabelCodes, barred: Mapping[str, Exclusion]) -> Cohort:
+    """Label a store's subjects, leaving out the IDs in ``barred`` and counting no scan twice."""
+    subjects = store.manifest.subjects
+    codes.check(subject.covariates.get(codes.column) for subject in subjects)
+    outcomes = [barred.get(subject.id) or codes.classify(subject) for subject in subjects]
+    holders: dict[str, set[int]] = {}
+    for row, subject in enumerate(subjects):
+        for scan in subject.scans if isinstance(outcomes[row], bool) else ():
+            holders.setdefault(scan.digest, set()).add(row)
+    for rows in (sorted(rows) for rows in holders.values() if len(rows) > 1):
+        agree = len({outcomes[row] for row in rows if isinstance(outcomes[row], bool)}) < 2
+        fate = "only the first counts" if agree else "their labels disagree, so none counts"
+        detail = f"{listed(subjects[row].id for row in rows)} have the same scan; {fate}"
+        for row in rows[1:] if agree else rows:
+            outcomes[row] = Exclusion(subjects[row].id, "duplicate scan", detail)
+    kept = [row for row, outcome in enumerate(outcomes) if isinstance(outcome, bool)]
+    excluded = [outcome for outcome in outcomes if isinstance(outcome, Exclusion)]
+    labels = np.array([outcomes[row] for row in kept], dtype=bool)
+    return Cohort(store, np.array(kept, dtype=np.intp), labels, store.manifest.exclusions + excluded)

@@ -1,0 +1,55 @@
+"""Running a site's jobs side by side."""
+
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from brainib_core.models.registry import build_model
+from brainib_core.protocol.study import Study
+from brainib_core.training.flat import FlatModel
+from brainib_core.training.hardware import Hardware
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class Engine:
+    """Worker threads that each own a copy of the study's model.
+
+    PyTorch's gradients change with its thread count, so a job gets exactly one thread and the cores are
+    filled with several jobs. The result is then the same for any number of workers.
+    """
+
+    def __init__(self, study: Study, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self._study = study
+        self._local = threading.local()
+        self._threads_before = torch.get_num_threads()
+        torch.set_num_threads(1)
+        self._pool = ThreadPoolExecutor(hardware.workers, "brainib-job", torch.set_num_threads, (1,))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._threads_before)
+
+    def model(self, weights: NDArray[np.float32] | None = None) -> FlatModel:
+        """Return the calling thread's copy of the model, holding ``weights`` if given."""
+        if not hasattr(self._local, "flat"):
+            model = build_model(self._study.model, self._study.regions)
+            self._local.flat = FlatModel(model.to(self.hardware.device))
+        flat: FlatModel = self._local.flat
+        if weights is not None:
+            flat.state.copy_(torch.from_numpy(weights.copy()))
+        return flat
+
+    def run(self, task: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+        """Apply ``task`` to each item on the workers."""
+        return list(self._pool.map(task, items))

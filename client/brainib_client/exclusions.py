@@ -1,0 +1,24 @@
+"""Why a subject or a file is left out."""
+
+from typing import NamedTuple
+
+
+class Exclusion(NamedTuple):
+    """``reason`` is one of a few phrases, so that it can be counted; ``detail`` is particular to the case."""
+
+    subject: str
+    reason: str
+    detail: str = ""
+
+
+class Unusable(Exception):
+    """Raised for a scan that cannot be used. The subject is excluded and the others go on."""
+
+    def __init__(self, reason: str, detail: str) -> None:
+        super().__init__(f"{reason}: {detail}")
+        self.reason = reason
+        self.detail = detail
+
+
+UNREADABLE = "unreadable scan"
+WRONG_REGIONS = "wrong regions"

@@ -1,0 +1,133 @@
+"""Which way round a view's files lie, and in which order their regions stand."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from brainib_client.exclusions import WRONG_REGIONS, Unusable
+from brainib_client.table import column_key
+from brainib_client.timeseries import Names, Series
+from brainib_core.connectome.regions import region_table
+from brainib_core.errors import BrainibError, listed
+from brainib_core.protocol.study import MAX_REGIONS, View
+
+Layout = Literal["time-by-regions", "regions-by-time"]
+
+_CHOOSE = "Say which with --layout time-by-regions or --layout regions-by-time"
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class ViewFormat:
+    """How to read a view's files.
+
+    ``layout`` is the usual one, which settles a square file; if ``declared`` it holds for every file.
+    ``names`` is the order of the regions where files name them.
+    """
+
+    view: View
+    layout: Layout
+    declared: bool = False
+    names: Names | None = None
+
+    def arrange(self, series: Series) -> NDArray[np.float64]:
+        """Return time x regions, with the regions in the view's order, or raise ``Unusable``."""
+        regions = self.view.regions
+        layout = self.layout if self.declared else _evident_layout(series, regions) or self.layout
+        values, names = _oriented(series, layout)
+        if values.shape[1] != regions:
+            whose = f"the atlas {self.view.atlas} has" if self.view.atlas else "the other files have"
+            raise Unusable(WRONG_REGIONS, f"it has {values.shape[1]} regions, and {whose} {regions}")
+        if names is None:
+            return values
+        for order in (*_atlas_orders(self.view.atlas), _numbered_order(names), self.names or names):
+            if set(order) == set(names):
+                position = {name: at for at, name in enumerate(names)}
+                return values if order == names else values[:, [position[name] for name in order]]
+        unknown = listed((name for name in names if name not in (self.names or ())), 3)
+        raise Unusable(WRONG_REGIONS, f"it names regions that the other files lack: {unknown}")
+
+
+def survey(name: str, sample: Sequence[Series], atlas: str | None, layout: Layout | None) -> ViewFormat:
+    """Work out a view's format from some of its files, or say what is ambiguous."""
+    regions = len(region_table(atlas)) if atlas else None
+    usual = layout or _usual_layout(sample, regions)
+    oriented = [_oriented(series, layout or _evident_layout(series, regions) or usual) for series in sample]
+    found = _commonest([values.shape[1] for values, _ in oriented])
+    if regions and found != regions:
+        raise BrainibError(
+            f"The files of {name} have {found} regions, and the atlas {atlas} has {regions}. "
+            "Check --atlas, or name none: regions are then numbered."
+        )
+    if found > MAX_REGIONS:
+        raise BrainibError(f"The files of {name} have {found} regions, and the limit is {MAX_REGIONS}.")
+    orders = [names for _, names in oriented if names and len(names) == found and not _numbered_order(names)]
+    view = View(name=name, regions=found, atlas=atlas)
+    return ViewFormat(view, usual, layout is not None, _commonest(orders) if orders else None)
+
+
+def _commonest(values: Sequence[_Value]) -> _Value:
+    return Counter(values).most_common(1)[0][0]
+
+
+def _oriented(series: Series, layout: Layout) -> tuple[NDArray[np.float64], Names | None]:
+    if layout == "time-by-regions":
+        return series.values, series.column_names
+    return series.values.T, series.row_names
+
+
+def _evident_layout(series: Series, regions: int | None) -> Layout | None:
+    """Return the layout that a file shows by itself: by naming one axis, or by fitting one way only."""
+    if bool(series.column_names) != bool(series.row_names):
+        return "time-by-regions" if series.column_names else "regions-by-time"
+    rows, columns = series.values.shape
+    if rows != columns and regions in (rows, columns):
+        return "time-by-regions" if columns == regions else "regions-by-time"
+    return None
+
+
+def _usual_layout(sample: Sequence[Series], regions: int | None) -> Layout:
+    evident = [layout for series in sample if (layout := _evident_layout(series, regions))]
+    if 2 * len(evident) > len(sample) or (evident and not regions):
+        return _commonest(evident)
+    shapes = [series.values.shape for series in sample]
+    rows, columns = _commonest(shapes)
+    if regions and (rows, columns) != (regions, regions):
+        return "time-by-regions"  # The atlas fits neither way, which the caller reports.
+    lengths, widths = (len({shape[axis] for shape in shapes}) for axis in (0, 1))
+    if lengths > widths:  # Scans differ in length, never in their regions.
+        return _commonest(evident) if evident else "time-by-regions"
+    if rows > columns and widths <= lengths + 1 and not _smoother_across(sample):
+        return "time-by-regions"
+    raise BrainibError(
+        f"The files hold {rows} x {columns} values with no region names, which could be {rows} time points of "
+        f"{columns} regions or the other way round. {_CHOOSE}{'' if regions else ', or name the --atlas'}."
+    )
+
+
+def _smoother_across(sample: Sequence[Series]) -> bool:
+    """Say whether neighbouring columns are much more alike than neighbouring rows, as time points are."""
+    roughness = [
+        [np.square(np.diff(np.nan_to_num(series.values, posinf=0, neginf=0), axis=axis)).mean() for axis in (0, 1)]
+        for series in sample
+    ]
+    return 2 * sum(down > 3 * across for down, across in roughness) > len(sample)
+
+
+def _atlas_orders(atlas: str | None) -> list[Names]:
+    table = region_table(atlas) if atlas else ({},)
+    return [tuple(column_key(row[key]) for row in table) for key in ("code", "name") if key in table[0]]
+
+
+def _numbered_order(names: Names) -> Names:
+    """Return names like ROI_2, ROI_1 in the order of their numbers, and nothing for any other names."""
+    parts = [re.fullmatch(r"(\D*)(\d{1,9})", name) for name in names]
+    numbers = {int(part[2]): name for name, part in zip(names, parts, strict=True) if part}
+    if len(numbers) < len(names) or len({part[1] for part in parts if part}) > 1 or max(numbers) > len(names):
+        return ()
+    return tuple(numbers[number] for number in sorted(numbers))

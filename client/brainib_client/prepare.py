@@ -1,0 +1,84 @@
+"""Building a site's store from its own participants' files."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from brainib_client.exclusions import WRONG_REGIONS, Exclusion, Unusable
+from brainib_client.layout import ViewFormat
+from brainib_client.participants import Participant
+from brainib_client.store import Manifest, Scan, Store, Subject
+from brainib_client.timeseries import read_series
+from brainib_core.connectome.connectivity import fisher_z, missing_regions
+from brainib_core.errors import BrainibError
+from brainib_core.protocol.study import Graphs
+
+
+class _Prepared(NamedTuple):
+    scan: Scan
+    series: NDArray[np.float32]
+    edges: NDArray[np.float32]
+
+
+def prepare_store(
+    path: Path,
+    participants: Sequence[Participant],
+    formats: Sequence[ViewFormat],
+    graphs: Graphs,
+    pool: Executor,
+    on_subject: Callable[[], None],
+) -> Store:
+    """Read one site's participants in parallel. A scan that cannot be used excludes its subject only."""
+
+    def prepare(person: Participant) -> list[_Prepared] | Exclusion:
+        try:
+            return [_prepare_scan(*pair, graphs) for pair in zip(person.scans, formats, strict=True)]
+        except Unusable as problem:
+            return Exclusion(person.id, problem.reason, problem.detail)
+
+    site, views = participants[0].site, [view_format.view for view_format in formats]
+    manifest = Manifest(site=site, views=views, graphs=graphs, subjects=[], exclusions=[])
+    series, edges = [], []
+    for person, outcome in zip(participants, pool.map(prepare, participants), strict=True):
+        if isinstance(outcome, Exclusion):
+            manifest.exclusions.append(outcome)
+        else:
+            scans = [prepared.scan for prepared in outcome]
+            manifest.subjects.append(Subject(id=person.id, covariates=person.covariates, scans=scans))
+            series.append([prepared.series for prepared in outcome])
+            edges.append([prepared.edges for prepared in outcome])
+        on_subject()
+    wrong = [exclusion for exclusion in manifest.exclusions if exclusion.reason == WRONG_REGIONS]
+    if len(wrong) > max(1, len(manifest.subjects)):
+        raise BrainibError(
+            f"Site {site} does not use the study's regions in {len(wrong)} of {len(participants)} subjects. "
+            f"{wrong[0].detail}. Extract every site's time series with the same version of the same atlas."
+        )
+    return Store.write(path, manifest, series, edges)
+
+
+def _prepare_scan(path: Path, view_format: ViewFormat, graphs: Graphs) -> _Prepared:
+    raw = read_series(path)
+    try:
+        series = view_format.arrange(raw)
+        # One memory order, so that a transposed file gives the same bits. A row of NaN is a scrubbed volume.
+        series = np.ascontiguousarray(series[~np.isnan(series).all(axis=1)])
+        volumes, regions = series.shape
+        if volumes < graphs.min_volumes:
+            raise Unusable("too few volumes", f"it has {volumes}, and the study needs {graphs.min_volumes}")
+        missing = np.flatnonzero(missing_regions(series)) + 1
+        if len(missing) > graphs.max_missing_regions * regions:
+            share = f"{len(missing)} of {regions} regions are flat or have gaps"
+            raise Unusable("too many missing regions", f"{share}; the limit is {graphs.max_missing_regions:.0%}")
+    except Unusable as problem:
+        raise Unusable(problem.reason, f"{path.name}: {problem.detail}") from None
+    edges = fisher_z(series)
+    digest = hashlib.sha256(np.nan_to_num(edges).tobytes()).hexdigest()[:32]
+    scan = Scan(file=path.name, volumes=volumes, missing_regions=missing.tolist(), digest=digest)
+    with np.errstate(over="ignore"):
+        return _Prepared(scan, series.astype(np.float32), edges)

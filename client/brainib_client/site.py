@@ -1,0 +1,90 @@
+"""A site in a study: it keeps its graphs on the device and computes the answer to each request."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from brainib_client.cohort import Cohort
+from brainib_client.engine import Engine
+from brainib_client.gate import ReleaseGate
+from brainib_core.connectome.connectivity import hide_rare_edges, standardize
+from brainib_core.evaluation.counts import exact_tally, histogram
+from brainib_core.models.base import View
+from brainib_core.protocol.codes import Code, Refusal
+from brainib_core.protocol.requests import LOSSES, Count, Describe, Evaluate, Measure, Request, Train
+from brainib_core.protocol.study import Study
+from brainib_core.seeds import derive_seed
+from brainib_core.training.local import LocalWork, Subjects, contribution, score
+
+
+class Site:
+    """One hospital's cohort, ready to answer the requests of one study."""
+
+    def __init__(self, name: str, cohort: Cohort, study: Study, engine: Engine) -> None:
+        self.name = name
+        self.error_log = cohort.store.path / "errors.log"
+        self._study = study
+        self._engine = engine
+        # A gradient pass cuts its batches in this order, and IDs often follow the diagnosis.
+        order = np.random.default_rng(derive_seed(study.seed, "order", name)).permutation(len(cohort.rows))
+        cohort = cohort._replace(rows=cohort.rows[order], labels=cohort.labels[order])
+        self._labels = cohort.labels
+        self._gate = ReleaseGate(name, study, cohort.labels, len(engine.model().state))
+        views = [self._load_view(cohort, index) for index in range(len(study.views))]
+        self._subjects = Subjects(views, torch.from_numpy(cohort.labels).float().to(engine.hardware.device))
+        training = study.training
+        self._work = LocalWork(
+            epochs=training.local_epochs,
+            # Batches mean nothing to the linear model's gradient, and cutting them would only copy data.
+            batch_size=training.batch_size if training.local_epochs or study.model.name != "linear" else None,
+            learning_rate=training.learning_rate,
+            proximal=training.proximal,
+            bf16=engine.hardware.bf16,
+        )
+
+    def answer(self, text: object, payload: object) -> bytes:
+        """Answer a request as it came off the wire. Raises ``Refusal``."""
+        request, weights = self._gate.admit(text, payload)
+        return self._gate.release(request, self._compute(request, weights))
+
+    def _load_view(self, cohort: Cohort, index: int) -> View:
+        study = self._study
+        connectivity = cohort.store.connectivity(index)[cohort.rows]
+        hide_rare_edges(connectivity, study.min_group)
+        features = standardize(connectivity) if study.model.standardize else np.nan_to_num(connectivity)
+        model = self._engine.model().model
+        view = model.prepare(features, connectivity, study.regions[index], study.graphs.density)
+        return tuple(tensor.to(self._engine.hardware.device) for tensor in view)
+
+    def _compute(self, request: Request, weights: NDArray[np.float32]) -> ArrayLike:
+        match request:
+            case Describe():
+                return self._gate.description
+            case Train():
+                return self._train(request, weights)
+            case Evaluate():
+                return histogram(self._scores(weights), self._labels)
+            case Count():
+                return int(((self._scores(weights) > 0) == self._labels).sum())
+            case Measure():
+                return exact_tally(self._scores(weights), self._labels)
+
+    def _train(self, request: Train, weights: NDArray[np.float32]) -> NDArray[np.float64]:
+        reply = np.zeros((len(weights), LOSSES + weights.shape[1]))
+
+        def run_job(index: int) -> None:
+            job = request.jobs[index]
+            seed = derive_seed(self._study.seed, "train", self.name, job.name, request.round)
+            noise = torch.Generator(self._engine.hardware.device).manual_seed(seed)
+            flat = self._engine.model(weights[index])
+            reply[index] = contribution(flat, self._subjects, job.subjects, self._work, noise).cpu().numpy()
+
+        # The job that holds this site out keeps its zeros.
+        self._engine.run(run_job, [index for index, job in enumerate(request.jobs) if job.held_out != self.name])
+        return reply
+
+    def _scores(self, weights: NDArray[np.float32]) -> NDArray[np.float32]:
+        (logits,) = self._engine.run(lambda row: score(self._engine.model(row), self._subjects), weights)
+        if not logits.isfinite().all():
+            raise Refusal(Code.NOT_FINITE)
+        return logits.cpu().numpy()

@@ -1,0 +1,126 @@
+"""A site's store: its subjects' time series, connectivity and covariates. It never leaves the site.
+
+The store knows no label, so one store serves any study of the same views. Its arrays are memory-mapped.
+"""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from brainib_client.exclusions import Exclusion
+from brainib_core.connectome.connectivity import edge_count
+from brainib_core.errors import BrainibError
+from brainib_core.files import write_atomically
+from brainib_core.protocol.study import Graphs, View
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
+
+MANIFEST = "store.json"
+
+
+class Scan(BaseModel):
+    """One subject's scan in one view. ``missing_regions`` count from 1; ``digest`` finds copies."""
+
+    file: str
+    volumes: int
+    missing_regions: list[int]
+    digest: str
+
+
+class Subject(BaseModel):
+    """A stored subject. A covariate on which the table's rows disagreed is None."""
+
+    id: str
+    covariates: dict[str, str | None]
+    scans: list[Scan]
+
+
+class Manifest(BaseModel):
+    """``store.json``. The subjects stand in the order of the arrays' rows."""
+
+    version: Literal[1] = 1
+    site: str
+    views: list[View]
+    graphs: Graphs
+    subjects: list[Subject]
+    exclusions: list[Exclusion]
+
+
+class Store:
+    """A store, opened for reading.
+
+    Parameters
+    ----------
+    path
+        The store's folder, such as ``run/sites/NYU``.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        try:
+            self.manifest = Manifest.model_validate_json((self.path / MANIFEST).read_bytes())
+        except (OSError, ValidationError) as error:
+            raise BrainibError(
+                f"{path} is not a site store that this version can read. Give a folder under a run's sites/, "
+                "and upgrade brainib-fed if a newer version wrote it."
+            ) from error
+
+    @classmethod
+    def write(
+        cls,
+        path: Path,
+        manifest: Manifest,
+        series: Sequence[Sequence[NDArray[np.float32]]],
+        edges: Sequence[Sequence[NDArray[np.float32]]],
+    ) -> Self:
+        """Write each view's arrays, given subject by subject. The manifest goes last and completes it."""
+        path.mkdir(mode=0o700, exist_ok=True)
+        for index, view in enumerate(manifest.views):
+            width = edge_count(view.regions)
+            volumes = [np.empty((0, view.regions), np.float32), *(scans[index] for scans in series)]
+            np.save(path / f"timeseries-{index}.npy", np.concatenate(volumes))
+            matrix = np.array([scans[index] for scans in edges], np.float32).reshape(-1, width)
+            np.save(path / f"connectivity-{index}.npy", matrix)
+        write_atomically(path / MANIFEST, manifest.model_dump_json())
+        return cls(path)
+
+    def connectivity(self, view: int = 0) -> NDArray[np.float32]:
+        """Return Fisher z as [subjects, edges]: the upper triangle row by row, NaN where missing."""
+        return self._array(f"connectivity-{view}.npy")
+
+    def timeseries(self, view: int = 0) -> list[NDArray[np.float32]]:
+        """Return each subject's time x regions series."""
+        volumes = self._array(f"timeseries-{view}.npy")
+        ends = itertools.accumulate((subject.scans[view].volumes for subject in self.manifest.subjects), initial=0)
+        return [volumes[start:stop] for start, stop in itertools.pairwise(ends)]
+
+    def graphs(self, view: int = 0) -> list["Data"]:
+        """Return the paper's graph of each subject as PyTorch Geometric ``Data``.
+
+        ``x`` is the Fisher-z matrix with 0 where missing, ``edge_index`` the strongest edges in both
+        directions, ``edge_attr`` their z, and ``subject`` the ID.
+        """
+        # Imported here because PyTorch Geometric takes seconds to load and nothing else needs it.
+        import torch
+        from torch_geometric.data import Data
+
+        from brainib_core.connectome.graphs import strongest_edges, to_square
+
+        regions, graphs = self.manifest.views[view].regions, []
+        for subject, edges in zip(self.manifest.subjects, self.connectivity(view), strict=True):
+            x = to_square(torch.from_numpy(np.nan_to_num(edges)), regions)
+            kept = to_square(torch.from_numpy(strongest_edges(edges, self.manifest.graphs.density)), regions)
+            graphs.append(Data(x=x, edge_index=kept.nonzero().T, edge_attr=x[kept][:, None], subject=subject.id))
+        return graphs
+
+    def _array(self, name: str) -> NDArray[np.float32]:
+        try:
+            return np.asarray(np.load(self.path / name, mmap_mode="r"))
+        except (OSError, ValueError, EOFError) as error:
+            raise BrainibError(f"{self.path / name} is damaged. Delete its folder and run again.") from error

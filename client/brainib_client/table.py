@@ -1,0 +1,165 @@
+"""Reading a participants table, as people really save one. Every cell stays text."""
+
+import csv
+import io
+import itertools
+import re
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import charset_normalizer
+
+from brainib_core.errors import BrainibError, listed
+
+MAX_BYTES = 100_000_000
+MAX_CELLS = 20_000_000
+_MAX_TITLE_ROWS = 50
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-9999", "-999", "[]", ".", "-", "?"}
+
+Row = dict[str, str]
+
+
+def column_key(name: str) -> str:
+    """Reduce a column's name to what identifies it: ``Subject ID`` and ``subject_id`` are one name."""
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
+def value_key(value: str) -> str:
+    """Reduce a code to what identifies it: ``1``, ``01``, ``1.0`` and ``1,0`` are one code."""
+    text = " ".join(value.casefold().replace("\N{MINUS SIGN}", "-").lstrip("'").split())
+    whole = re.fullmatch(r"(?:\+|(-))?0*(\d+)(?:[.,]0+)?", text)
+    return "".join(whole.groups("")) if whole else text
+
+
+def is_missing(value: str) -> bool:
+    """Say whether a cell is empty or holds a missing-value code."""
+    return value_key(value) in _MISSING
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows under the header. A column whose name repeats is in ``repeated`` and not in the rows."""
+
+    path: Path
+    columns: list[str]
+    repeated: set[str]
+    rows: list[Row]
+
+    def column(self, names: Sequence[str], option: str) -> str:
+        """Return the one column that has one of ``names``; ``option`` is how a user names it."""
+        keys = {column_key(name) for name in names}
+        found = [column for column in self.columns if column_key(column) in keys]
+        if exact := [column for column in found if [column] == list(names)]:
+            found = exact
+        if len(found) == 1 and found[0] not in self.repeated:
+            return found[0]
+        if found:
+            raise BrainibError(
+                f"{self.path.name} has several columns that could be meant: {listed(found)}. "
+                f"Give each its own name, and choose one with {option}."
+            )
+        raise BrainibError(
+            f"{self.path.name} has no column {' or '.join(names)}. Name it with {option}. "
+            f"Its columns are: {listed(self.columns, 40)}."
+        )
+
+
+def read_table(path: Path, id_names: Sequence[str]) -> Table:
+    """Read a text table or an xlsx workbook. Its header is the row that holds one of ``id_names``."""
+    if not path.is_file():
+        raise BrainibError(f"There is no participants table at {path}. Check --participants.")
+    _check_size(path, path.stat().st_size, MAX_BYTES, "bytes")
+    workbook = path.suffix.casefold() in (".xlsx", ".xlsm")
+    keys = {column_key(name) for name in id_names}
+    candidates, first_rows = [], []
+    for name, rows in _sheets(path) if workbook else _splittings(path):
+        top = list(itertools.islice(rows, _MAX_TITLE_ROWS))
+        first_rows += top[:5]
+        # A title may mention the ID column too, but the header has more cells.
+        headers = [at for at, row in enumerate(top) if keys & set(map(column_key, row)) and _width(row) > 1]
+        if headers:
+            at = max(headers, key=lambda at: _width(top[at]))
+            candidates.append((name, top[at], itertools.chain(top[at + 1 :], rows)))
+    if not candidates:
+        raise BrainibError(
+            f"{path.name} has no header row with a column {' or '.join(id_names)}. Name the column with "
+            f"--id-column. The table starts: {listed(cell[:40] for cell in max(first_rows, key=_width, default=[]))}"
+        )
+    if workbook and len(candidates) > 1:
+        raise BrainibError(
+            f"{path.name} lists participants on several sheets: {listed(name for name, *_ in candidates)}. "
+            "Put them all on one."
+        )
+    _, header, body = max(candidates, key=lambda candidate: _width(candidate[1]))
+    return _table(path, header, body)
+
+
+def _width(row: list[str]) -> int:
+    return sum(map(bool, row))
+
+
+def _check_size(path: Path, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise BrainibError(f"{path.name} has more than {limit:,} {unit}. Keep only the columns that you need.")
+
+
+def _table(path: Path, header: list[str], body: Iterable[list[str]]) -> Table:
+    names = [name for name in header if name]
+    repeated = {name for name, same in itertools.groupby(sorted(names)) if len(list(same)) > 1}
+    rows: list[Row] = []
+    for cells in body:
+        if cells == header:  # Tables pasted one under another.
+            continue
+        if any(cells[len(header) :]):
+            raise BrainibError(
+                f"{path.name}: the row that starts {listed(cells[:3])} has {len(cells)} cells, and the header "
+                f"has {len(header)}. Put quotes around cells that contain the separator, such as decimal commas."
+            )
+        pairs = itertools.zip_longest(header, cells[: len(header)], fillvalue="")
+        rows.append({name: cell for name, cell in pairs if name and name not in repeated})
+        _check_size(path, len(rows) * len(header), MAX_CELLS, "cells")
+    if not rows:
+        raise BrainibError(f"{path.name} has a header but no participants. Check --participants.")
+    return Table(path, list(dict.fromkeys(names)), repeated, rows)
+
+
+def _cleaned(rows: Iterable[Iterable[object]]) -> Iterator[list[str]]:
+    texts = (["" if cell is None else str(cell).strip() for cell in row] for row in rows)
+    return filter(any, texts)
+
+
+def _splittings(path: Path) -> Iterator[tuple[str, Iterator[list[str]]]]:
+    """Yield the rows under each separator; only the right one will show a header."""
+    decoded = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    if decoded is None or "\0" in str(decoded):
+        raise BrainibError(f"{path.name} is not a text table. Save it as CSV (UTF-8) or as .xlsx.")
+
+    def rows(separator: str) -> Iterator[list[str]]:
+        text = io.StringIO(str(decoded), newline="")
+        reader = csv.reader(text, delimiter=separator, skipinitialspace=True)
+        try:
+            yield from _cleaned(reader)
+        except csv.Error as error:
+            raise BrainibError(f"{path.name}, line {reader.line_num}: {error}. Check its quotes.") from error
+
+    return ((separator, rows(separator)) for separator in ",;\t| ")
+
+
+def _sheets(path: Path) -> Iterator[tuple[str, Iterator[list[str]]]]:
+    import openpyxl  # A fifth of a second that text tables need not wait for.
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            _check_size(path, sum(part.file_size for part in archive.infolist()), 5 * MAX_BYTES, "bytes unpacked")
+        workbook = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+        sheets = []
+        for sheet in workbook.worksheets:
+            sheet.reset_dimensions()  # Some programs write wrong ones.
+            rows = list(_cleaned(sheet.iter_rows(values_only=True)))
+            width = max(map(len, rows), default=0)
+            sheets.append((sheet.title, iter([row + [""] * (width - len(row)) for row in rows])))
+    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        raise BrainibError(f"{path.name} is not a readable workbook. Save it again, as .xlsx or CSV.") from error
+    return iter(sheets)

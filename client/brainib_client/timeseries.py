@@ -1,0 +1,178 @@
+"""Reading one file of region time series: text in any usual dialect, or npy."""
+
+import io
+import itertools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from brainib_client.exclusions import UNREADABLE, Unusable
+from brainib_client.table import column_key
+
+MAX_BYTES = 250_000_000
+
+_MISSING = ("", "na", "NA", "n/a", "N/A", "#N/A", "nan", "NaN", "NAN", "-nan")
+_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)", re.IGNORECASE)
+_INDEX_NAMES = {"", "unnamed0", "index", "time", "times", "t", "tr", "volume", "vol", "timepoint", "frame"}
+# What pandas, R and MATLAB call columns that have no names, and the usual names of time points.
+_POSITION = re.compile(r"(|v|x|var|col|column|t|tr|time|vol|volume)\d+")
+
+Names = tuple[str, ...]
+
+
+class Series(NamedTuple):
+    """A file's numbers as they lie in it, and the names along each axis if it has any."""
+
+    values: NDArray[np.float64]
+    column_names: Names | None = None
+    row_names: Names | None = None
+
+
+def read_series(path: Path) -> Series:
+    """Read a file, or raise ``Unusable`` with the cause."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
+        if path.suffix.casefold() == ".npy":
+            series = _read_array(path)
+        else:
+            series = _read_text(path.read_text(encoding="utf-8-sig", errors="replace"))
+        values = series.values
+        if min(values.shape) < 2:
+            raise ValueError(f"it holds {len(values)} x {values.shape[1]} values, not a time series per region")
+        if len(values) == values.shape[1] and np.allclose(values, values.T, equal_nan=True):
+            raise ValueError("it is a symmetric matrix. Give the time series behind it")
+    except (OSError, ValueError, EOFError) as error:
+        raise Unusable(UNREADABLE, f"{path.name}: {error}") from error
+    return series
+
+
+def _read_array(path: Path) -> Series:
+    # Mapping checks the header's claims against the file before anything is allocated, and never unpickles.
+    array = np.lib.format.open_memmap(path, mode="r").squeeze()
+    if array.ndim != 2 or array.dtype.kind not in "fiu":
+        raise ValueError(f"expected a matrix of numbers, found shape {array.shape} of {array.dtype}")
+    return Series(np.array(array, dtype=np.float64))
+
+
+def _read_text(text: str) -> Series:
+    if "\0" in text:
+        raise ValueError("it is not UTF-8 text. Save it as UTF-8")
+    lines = [line for line in text.replace("\N{MINUS SIGN}", "-").splitlines() if line.strip(' \t,;|"')]
+    sample = next((line for line in lines[len(lines) // 2 :] if not _is_comment(line)), "")
+    separator = _separator(sample)
+    # Commas are decimal where they do not separate cells, unless points are in use too.
+    decimal_commas = "." not in sample and "," in sample and (separator != "," or '"' in sample)
+
+    def normalised(line: str) -> str:
+        if decimal_commas:
+            line = (
+                re.sub(r'"([-+]?\d*),(\d[\d eE+-]*)"', r"\1.\2", line) if separator == "," else line.replace(",", ".")
+            )
+        if separator == " ":
+            return "\t".join(line.split()).replace('"', "")
+        return line.replace(separator, "\t").replace('"', "")
+
+    lines = [normalised(line) for line in lines]
+    cells = normalised(sample).split("\t")
+    labels = sum(1 for _ in itertools.takewhile(lambda cell: not _is_value(cell), cells))
+    start = next((at for at, line in enumerate(lines) if _is_data(line, labels, len(cells))), None)
+    if start is None:
+        raise ValueError("it holds no rows of numbers")
+    body = [line for line in lines[start:] if not _is_comment(line)]
+    if len(body) > 1 and _is_numeric_header(body[0], body[1], labels):
+        start, body = start + 1, body[1:]
+    header = (
+        [name.strip() for name in lines[start - 1].lstrip("# \t" if _is_comment(lines[start - 1]) else "").split("\t")]
+        if start
+        else []
+    )
+
+    row_names = tuple(line.split("\t", labels)[labels - 1].strip() for line in body) if labels else None
+    values = _numbers([line.split("\t", labels)[-1] for line in body] if labels else body)
+    if not cells[-1].strip() and np.isnan(values[:, -1]).all() and (len(header) != len(cells) or not header[-1]):
+        values = values[:, :-1]  # Every line ends with a separator.
+        header = header[:-1] if header and not header[-1] else header
+    header = header[-values.shape[1] :] if len(header) == labels + values.shape[1] else header
+    named_index = len(header) == values.shape[1] and column_key(header[0]) in _INDEX_NAMES
+    if not labels and values.shape[1] > 1 and (named_index or _is_counter(values[:, 0])):
+        header, values = header[1:] if len(header) == values.shape[1] else header, values[:, 1:]
+    return Series(values, _names(header, values.shape[1]), _names(row_names or (), len(values)))
+
+
+def _separator(line: str) -> str:
+    if "\t" in line.strip() and not re.search(r"\d +[-+]?\d", line):
+        return "\t"
+    for separator in ";|":
+        if separator in line:
+            return separator
+    return "," if "," in line and not re.search(r'\d"?\s+"?[-+]?\d+,\d+"?\s', f"{line} ") else " "
+
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip(' "').startswith("#") and not line.startswith("#N/A")
+
+
+def _is_value(cell: str) -> bool:
+    return cell.strip() in _MISSING or bool(_NUMBER.fullmatch(cell.strip()))
+
+
+def _is_data(line: str, labels: int, width: int) -> bool:
+    """Tell a row of numbers, even one with a typo, from a title or a header."""
+    cells = line.split("\t")[labels:]
+    numbers = sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in cells)
+    return not _is_comment(line) and numbers > sum(not _is_value(cell) for cell in cells) and numbers > (width > 2)
+
+
+def _is_numeric_header(first: str, second: str, labels: int) -> bool:
+    """Recognise region codes or column numbers: distinct integers that rise, or that stand above fractions."""
+    cells = first.strip("\t").split("\t")
+    codes = [int(cell) for cell in cells if cell.strip().isdecimal()]
+    if len(codes) < len(cells) - max(labels, not _is_value(cells[0])) or len(set(codes)) < max(len(codes), 2):
+        return False
+    return codes == sorted(codes) or not any(cell.strip("- ").isdecimal() for cell in second.split("\t")[1:])
+
+
+def _is_counter(column: NDArray[np.float64]) -> bool:
+    steps = np.diff(column)
+    return len(steps) > 1 and bool(steps[0] > 0) and bool(np.abs(steps - steps[0]).max() < 1e-3 * steps[0])
+
+
+def _numbers(rows: list[str]) -> NDArray[np.float64]:
+    width = rows[len(rows) // 2].count("\t") + 1
+    for number, row in enumerate(rows, start=1):
+        if (count := row.count("\t") + 1) != width:
+            raise ValueError(f"row {number} of the numbers has {count} values, and others have {width}")
+    # As one long column pandas parses twice as fast as numpy, and lets other threads run meanwhile.
+    column = io.BytesIO(("\n".join(rows).replace("\t", "\n").replace(" ", "") + "\n").encode())
+    try:
+        table = pd.read_csv(
+            column,
+            names=["value"],
+            dtype=np.float64,
+            sep="\t",
+            skip_blank_lines=False,
+            keep_default_na=False,
+            na_values=list(_MISSING),
+        )
+    except ValueError as error:
+        cells = ((number, cell) for number, row in enumerate(rows, start=1) for cell in row.split("\t"))
+        number, cell = next(((number, cell) for number, cell in cells if not _is_value(cell)), (1, ""))
+        raise ValueError(f"{cell[:40]!r} in row {number} of the numbers is not a number") from error
+    return table.to_numpy().reshape(len(rows), width)
+
+
+def _names(cells: list[str] | Names, count: int) -> Names | None:
+    """Return the names, unless they are too few, repeat, or only count positions."""
+    names = tuple(column_key(cell) for cell in cells)
+    if not len(names) == len(set(names)) == count:
+        return None
+    if all(map(_POSITION.fullmatch, names)):
+        numbers = [int(name.lstrip("abcdefghijklmnopqrstuvwxyz")) for name in names]
+        if numbers[0] < 2 and numbers == list(range(numbers[0], numbers[0] + count)):
+            return None
+    return names

@@ -1,0 +1,53 @@
+"""``results.json``."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from brainib_core.errors import BrainibError
+from brainib_core.evaluation.metrics import Metrics, OverallMetrics
+from brainib_core.protocol.study import Label
+
+
+class Evaluation(NamedTuple):
+    """The held-out figures, and the negatives' and positives' counts in each score bin."""
+
+    overall: OverallMetrics
+    sites: dict[str, Metrics]
+    score_histogram: list[list[int]] | None
+
+
+class Curve(BaseModel):
+    """One job's training: the mean loss terms in each round. ``held_out`` is None for the final model."""
+
+    held_out: str | None
+    cross_entropy: list[float]
+    information: list[float]
+    penalty: list[float]
+
+
+class RunResults(BaseModel):
+    """A finished run. ``converged`` is None for the strategies that simply run all their rounds."""
+
+    version: Literal[1] = 1
+    model: str
+    evaluate: str
+    label: Label
+    overall: OverallMetrics
+    sites: dict[str, Metrics]
+    rounds: int
+    converged: bool | None
+    seconds: float
+    score_histogram: list[list[int]] | None
+    curves: list[Curve]
+
+
+def read_results(path: Path) -> RunResults:
+    """Read a ``results.json``."""
+    try:
+        return RunResults.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        raise BrainibError(
+            f"{path} is damaged, or a newer version wrote it. Upgrade, or choose another --out folder."
+        ) from error

@@ -1,0 +1,34 @@
+"""Who takes part, and the jobs that follow from that."""
+
+from brainib_core.errors import BrainibError, listed
+from brainib_core.protocol.requests import Classes, Describe, Description, Job
+from brainib_core.protocol.study import Study
+from brainib_server.federation import Federation, Question
+
+Roster = dict[str, Description]
+
+
+def call_roster(federation: Federation, study: Study) -> Roster:
+    """Return the sites that have enough subjects to take part, largest first: they take the longest."""
+    replies = federation.each(dict.fromkeys(federation.sites, Question(Describe(study=study.digest()))))
+    sites = {site: Description(int(size), Classes(int(classes))) for site, (size, classes) in replies.items()}
+    roster = {site: sites[site] for site in sorted(sites, key=lambda site: -sites[site].subjects)}
+    roster = {site: cohort for site, cohort in roster.items() if cohort.subjects}
+    if not roster:
+        raise BrainibError(
+            f"No site has min_group = {study.min_group} usable subjects. Check the site column and the exclusions."
+        )
+    if study.evaluate == "loso" and len(roster) < 2:
+        raise BrainibError(
+            f"Leave-one-site-out needs two sites with at least {study.min_group} usable subjects, and there "
+            f"is only {listed(roster)}. Check the site column, or train without evaluating: --evaluate none."
+        )
+    return roster
+
+
+def plan_jobs(roster: Roster, study: Study) -> list[Job]:
+    """Return the final model's job, then one for each held-out site."""
+    everyone = sum(cohort.subjects for cohort in roster.values())
+    held_out = sorted(roster) if study.evaluate == "loso" else []
+    folds = [Job(held_out=site, subjects=everyone - roster[site].subjects) for site in held_out]
+    return [Job(held_out=None, subjects=everyone), *folds]

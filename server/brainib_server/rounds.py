@@ -1,0 +1,69 @@
+"""The training loop. All jobs travel together, so 17 folds take as many rounds as one."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from brainib_core.models.registry import build_model
+from brainib_core.protocol.requests import LOSSES, WEIGHTS_DTYPE, Job, Losses, Train
+from brainib_core.protocol.study import Study
+from brainib_core.seeds import derive_seed
+from brainib_core.training.flat import FlatModel
+from brainib_server.checkpoint import Checkpoint, JobState
+from brainib_server.federation import Federation, Question
+from brainib_server.roster import Roster
+from brainib_server.strategies.base import Strategy
+from brainib_server.strategies.fedadam import FedAdam
+from brainib_server.strategies.fedavg import FedAvg
+from brainib_server.strategies.lbfgs import LBFGS
+
+STRATEGIES: dict[str, type[Strategy]] = {
+    "fedavg": FedAvg,
+    "fedprox": FedAvg,
+    "fedadam": FedAdam,
+    "lbfgs": LBFGS,
+}
+
+
+def start(study: Study, job: Job) -> JobState:
+    """Give a job its own initial weights: folds that started alike would expose a site's first gradient."""
+    model = build_model(study.model, study.regions)
+    model.initialize(torch.Generator().manual_seed(derive_seed(study.seed, "start", job.name)))
+    return JobState(job, FlatModel(model).state.numpy())
+
+
+def weights_of(states: Sequence[JobState]) -> bytes:
+    """Lay jobs' weights out for a request."""
+    return b"".join(state.weights.astype(WEIGHTS_DTYPE, copy=False).tobytes() for state in states)
+
+
+def train(
+    federation: Federation, study: Study, roster: Roster, sizes: Sequence[int], checkpoint: Checkpoint
+) -> Iterator[int]:
+    """Advance ``checkpoint`` until every job has converged or the rounds run out, yielding after each."""
+    strategy = STRATEGIES[study.training.strategy](study.training, sizes)
+    job_bytes = 8 * (LOSSES + len(checkpoint.jobs[0].weights))
+    per_chunk = max(1, int(study.protocol.chunk_megabytes * 1e6 // job_bytes))
+    for round_ in range(checkpoint.round + 1, study.training.rounds + 1):
+        active = [state for state in checkpoint.jobs if not state.converged]
+        if not active:
+            return
+        for first in range(0, len(active), per_chunk):
+            chunk = active[first : first + per_chunk]
+            request = Train(study=study.digest(), round=round_, jobs=tuple(state.job for state in chunk))
+            totals = federation.total(dict.fromkeys(roster, Question(request, weights_of(chunk))))
+            for state, total in zip(chunk, totals.reshape(len(chunk), -1), strict=True):
+                _update(state, total / state.job.subjects, strategy, round_)
+        checkpoint.round = round_
+        yield round_
+
+
+def _update(state: JobState, mean: NDArray[np.float64], strategy: Strategy, round_: int) -> None:
+    count = sum(strategy.sizes)
+    losses, values = Losses(*mean[:LOSSES]), mean[LOSSES:].astype(np.float32)
+    state.losses = np.vstack([state.losses, losses])
+    loss = losses.cross_entropy + losses.penalty
+    state.converged = strategy.step(state.weights[:count], values[:count], loss, round_, state.memory)
+    state.weights[count:] = values[count:]  # Buffers are statistics: averaged, never optimised.

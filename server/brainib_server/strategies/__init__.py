@@ -1,0 +1,1 @@
+"""How the coordinator turns a job's summed replies into its next weights. One strategy a file."""
