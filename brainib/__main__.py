@@ -1,0 +1,5 @@
+"""``python -m brainib``."""
+
+from brainib.cli import main
+
+main()

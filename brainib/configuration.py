@@ -1,0 +1,139 @@
+"""A simulation's settings: a preset, then a study file, then the flags, each overriding the one before."""
+
+import dataclasses
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import tomli_w
+from pydantic import BeforeValidator, ValidationError, field_validator
+
+from brainib_client.layout import Layout
+from brainib_core.connectome.regions import atlas_name
+from brainib_core.errors import BrainibError, listed
+from brainib_core.protocol.study import Label, Recipe, Strict, Study, View
+
+_MAX_STUDY_BYTES = 1_000_000
+
+
+def _as_codes(given: object) -> list[str]:
+    """Take 1, "1,2" and [1, 2] alike."""
+    items = given if isinstance(given, list | tuple) else str(given).split(",")
+    return [str(item).strip() for item in items]
+
+
+Codes = Annotated[tuple[str, ...], BeforeValidator(_as_codes)]
+
+
+class ClassCodes(Strict):
+    """The label column's values for each class, and those whose subjects are left out."""
+
+    positive: Codes = ()
+    negative: Codes = ()
+    ignore: Codes = ()
+
+
+class DataSettings(ClassCodes):
+    """How to read the files: in a simulation, what each hospital would say in its own site file."""
+
+    preset: str | None = None
+    id_column: str | None = None
+    site_column: str | None = None
+    label: str | None = None
+    atlas: str | None = None
+    layout: Layout | None = None
+    merge_sites: dict[str, str] = {}
+    site_codes: dict[str, ClassCodes] = {}
+    class_names: dict[str, dict[str, str]] = {}
+    atlas_by_file_name: dict[str, str] = {}
+
+    @field_validator("atlas")
+    @classmethod
+    def _known_atlas(cls, name: str | None) -> str | None:
+        return name and atlas_name(name)
+
+
+class _StudyFile(Recipe):
+    data: DataSettings = DataSettings()
+    label: Label | None = None
+    views: tuple[View, ...] = ()
+
+
+class Configuration(NamedTuple):
+    """Checked settings. ``label`` and ``views`` come from the data unless the study file states them."""
+
+    recipe: Recipe
+    data: DataSettings
+    label: Label | None
+    views: tuple[View, ...]
+
+
+def configure(study: Path | None, flags: dict[str, Any]) -> Configuration:
+    """Combine and check the settings, reporting every mistake at once.
+
+    ``flags`` is shaped like a study file, with None for a flag that was not given.
+    """
+    given = _read_toml(study) if study else {}
+    in_file, flagged = given.get("model"), flags["model"]["name"]
+    if isinstance(in_file, str):  # model = "linear" for [model] name = "linear"
+        in_file = given["model"] = {"name": in_file}
+    if flagged and isinstance(in_file, dict) and in_file.get("name", flagged) != flagged:
+        raise BrainibError(f"{study} has the settings of {in_file['name']}, but --model is {flagged}. Drop one.")
+    given = _overlay(given, flags)
+    if isinstance(given["data"], dict) and (preset := given["data"].get("preset")):
+        given["data"] = _overlay(_preset(str(preset)), given["data"])
+    try:
+        parsed = _StudyFile.model_validate(given)
+    except ValidationError as error:
+        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
+        raise BrainibError(f"These settings are wrong (see docs/settings.md):{problems}") from None
+    recipe = Recipe(**{name: getattr(parsed, name) for name in Recipe.model_fields})
+    return Configuration(recipe, parsed.data, parsed.label, parsed.views)
+
+
+def study_toml(study: Study, data: DataSettings) -> str:
+    """Write every setting of a run, in a form that ``--study`` takes back."""
+    settings = study.model_dump(exclude_none=True) | {"model": dataclasses.asdict(study.model)}
+    return tomli_w.dumps(settings | {"data": data.model_dump(exclude_defaults=True)})
+
+
+def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in top.items():
+        if not isinstance(value, dict):
+            merged |= {} if value is None else {key: value}
+        elif isinstance(merged.get(key, {}), dict):  # Otherwise validation will name the wrong type.
+            merged[key] = _overlay(merged.get(key, {}), value)
+    return merged
+
+
+def _preset(name: str) -> dict[str, Any]:
+    presets = {file.name.removesuffix(".toml"): file for file in files("brainib").joinpath("presets").iterdir()}
+    if name.casefold() not in presets:
+        raise BrainibError(f"Unknown preset {name!r}. Choose {listed(sorted(presets))}, or name the columns.")
+    return tomllib.loads(presets[name.casefold()].read_text(encoding="utf-8"))
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise BrainibError(f"There is no study file at {path}. Check --study.")
+    if path.stat().st_size > _MAX_STUDY_BYTES:
+        raise BrainibError(f"{path} is larger than {_MAX_STUDY_BYTES:,} bytes, so it is no study file.")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise BrainibError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BrainibError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+
+
+def _describe(problem: Any) -> str:
+    place = list(map(str, problem["loc"]))
+    if place[:1] == ["model"]:
+        del place[1:2]  # pydantic inserts the model's name.
+    unknown = problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+    message = "there is no such setting" if unknown else problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "union_tag_invalid":
+        message = f"{problem['ctx']['tag']!r} is not one of {problem['ctx']['expected_tags']}"
+    return f"{'.'.join(place) or 'study'}: {message}"

@@ -1,0 +1,166 @@
+"""What a run shows in the terminal. Names from users' files are printed as text, never as markup."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+from rich.table import Table
+from rich.text import Text
+
+from brainib.terminal import printable
+from brainib_client.cohort import Cohort
+from brainib_client.exclusions import Exclusion
+from brainib_core.errors import listed
+from brainib_core.evaluation.metrics import Metrics
+from brainib_core.protocol.study import Study
+from brainib_server.results import RunResults
+
+_COLUMNS = {
+    "accuracy": "Acc.",
+    "majority_rate": "Majority",
+    "balanced_accuracy": "Bal. acc.",
+    "sensitivity": "Sens.",
+    "specificity": "Spec.",
+    "f1": "F1",
+    "auc": "AUC",
+}
+_HEADLINES = {
+    "auc": "AUC",
+    "within_site_auc": "Within-site AUC",
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "site_mean_accuracy": "Site-mean accuracy",
+}
+_LOG_SECONDS = 15
+
+
+class Display:
+    """Progress and results, or nothing at all if ``quiet``."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False)
+
+    def say(self, text: str) -> None:
+        """Print a line."""
+        self._console.print(printable(text), soft_wrap=True)
+
+    @contextmanager
+    def progress(self, title: str, total: int) -> Iterator[Callable[[int], None]]:
+        """Show a bar with the time left, and yield the function that sets how much is done.
+
+        A log file gets a line now and then instead.
+        """
+        columns = (
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            "elapsed,",
+            TimeRemainingColumn(),
+            "left",
+        )
+        live = self._console.is_interactive
+        bar = Progress(
+            TextColumn(title),
+            *columns,
+            console=self._console,
+            transient=True,
+            disable=not live,
+            refresh_per_second=2,
+            speed_estimate_period=600,
+        )
+        task, logged, first = bar.add_task(title, total=total), time.monotonic(), True
+
+        def update(done: int) -> None:
+            nonlocal logged, first
+            if first:  # What a resumed run had done before says nothing about its speed.
+                bar.reset(task, completed=done)
+                first = False
+            bar.update(task, completed=done)
+            if not live and time.monotonic() - logged > _LOG_SECONDS and (left := bar.tasks[0].time_remaining):
+                logged = time.monotonic()
+                self.say(f"{title} {done}/{total}, {left // 60:.0f}:{left % 60:02.0f} left")
+
+        with bar:
+            yield update
+
+    def cohort(
+        self,
+        study: Study,
+        cohorts: Mapping[str, Cohort],
+        exclusions: Sequence[tuple[str, Exclusion]],
+        folder: Path,
+    ) -> None:
+        """Say who takes part, by class name, and who does not and why."""
+        active = [cohort for cohort in cohorts.values() if len(cohort.rows) >= study.min_group]
+        size = sum(len(cohort.rows) for cohort in active)
+        positives = sum(int(cohort.labels.sum()) for cohort in active)
+        self.say(
+            f"{size} subjects at {len(active)} sites, {listed(study.regions)} regions. Positive class: "
+            f"{study.label.positive} ({positives}). Negative class: {study.label.negative} ({size - positives})."
+        )
+        stored = (cohort.store.manifest.subjects[row] for cohort in active for row in cohort.rows)
+        if gaps := sum(any(scan.missing_regions for scan in subject.scans) for subject in stored):
+            self.say(
+                f"{gaps} of them have flat or missing regions, whose edges count as missing ({folder}/quality.csv)."
+            )
+        by_reason = defaultdict(list)
+        for _, case in exclusions:
+            by_reason[case.reason].append(case)
+        if by_reason:
+            self.say(f"Left out ({folder}/exclusions.csv):")
+        for reason, cases in by_reason.items():
+            names = listed((case.subject or case.detail for case in cases), 3)
+            example = f" ({cases[0].detail})" if cases[0].subject else ""
+            self.say(f"  {len(cases)} {reason}: {names}{example}")
+
+    def results(self, study: Study, results: RunResults, folder: Path) -> None:
+        """Print the table of held-out figures and the headline ones with their intervals."""
+        if results.evaluate == "loso":
+            self._table(results)
+        notes = defaultdict(list)
+        for site, metrics in (*results.sites.items(), ("Overall", results.overall)):
+            notes[metrics.note].append(site)
+        for note, sites in notes.items():
+            if note:
+                self.say(f"{listed(sites)}: {note}")
+        overall = results.overall
+        for name, title in _HEADLINES.items():
+            if interval := overall.confidence_intervals.get(name):
+                beside = f"; majority rate {_figure(overall.majority_rate)}" if name == "accuracy" else ""
+                figure = _figure(getattr(overall, name))
+                self.say(f"{title:<19}{figure}  (95% CI {interval[0]:.3f} to {interval[1]:.3f}{beside})")
+        if results.evaluate == "loso" and study.model.standardize:
+            self.say("Each held-out site centred and scaled its edges on its own scans, without their labels.")
+        if results.converged is False:
+            self.say(f"The solver had not converged after {results.rounds} rounds. Raise --rounds.")
+        self.say(f"{results.model}: {results.rounds} rounds, {results.seconds:.0f} s. Results are in {folder}.")
+
+    def _table(self, results: RunResults) -> None:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        table.add_column("Held-out site", overflow="fold")
+        for title in ("n", *_COLUMNS.values()):
+            table.add_column(title, justify="right", no_wrap=True)
+
+        def cells(metrics: Metrics) -> list[str]:
+            return [str(metrics.n or "-"), *(_figure(getattr(metrics, name)) for name in _COLUMNS)]
+
+        for site, metrics in results.sites.items():
+            table.add_row(Text(printable(site)), *cells(metrics))
+        table.add_row("Overall", *cells(results.overall), style="bold")
+        self._console.print(table)
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"

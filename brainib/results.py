@@ -1,0 +1,60 @@
+"""A run's results, for use from Python."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from brainib.site_folders import EXCLUSIONS
+from brainib_core.errors import BrainibError
+from brainib_server.results import read_results
+from brainib_server.run_folder import RunFolder
+
+
+class Results:
+    """A finished run.
+
+    Parameters
+    ----------
+    folder
+        The run's folder.
+
+    Attributes
+    ----------
+    folder : pathlib.Path
+    record : brainib_server.results.RunResults
+        All of ``results.json``.
+    """
+
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self._paths = RunFolder(self.folder)
+        if not self._paths.results.is_file():
+            raise BrainibError(f"{folder} holds no finished run. Repeat the command that started it.")
+        self.record = read_results(self._paths.results)
+
+    @property
+    def overall(self) -> "pd.Series[Any]":
+        """The figures over all held-out subjects."""
+        return pd.Series(self.record.overall.model_dump(), name="overall")
+
+    @property
+    def sites(self) -> pd.DataFrame:
+        """One row of figures for each site."""
+        rows = {site: metrics.model_dump() for site, metrics in self.record.sites.items()}
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("site")
+
+    @property
+    def curves(self) -> pd.DataFrame:
+        """The training losses: one row for each job and round. ``held_out`` is empty for the final model."""
+        tables = [pd.DataFrame(curve.model_dump()) for curve in self.record.curves]
+        return pd.concat(table.set_axis(table.index + 1) for table in tables).reset_index(names="round")
+
+    @property
+    def exclusions(self) -> pd.DataFrame:
+        """Every subject, row or file that was left out, with the reason. Subject-level: do not share."""
+        return pd.read_csv(self._paths.sites / EXCLUSIONS, dtype=str, keep_default_na=False)
+
+    def __repr__(self) -> str:
+        overall = self.record.overall
+        return f"<Results of {self.record.model} in {self.folder}: n={overall.n}, auc={overall.auc}>"

@@ -1,0 +1,188 @@
+"""A whole federated study on one machine."""
+
+import hashlib
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from threadpoolctl import threadpool_limits
+
+from brainib.configuration import configure, study_toml
+from brainib.consortium import Consortium, gather
+from brainib.display import Display
+from brainib.grid import LocalGrid, new_context
+from brainib.results import Results
+from brainib.site_folders import prepare_sites, write_lists
+from brainib_client.app import create_client_app
+from brainib_client.cohort import Cohort
+from brainib_client.engine import Engine
+from brainib_client.layout import Layout
+from brainib_client.site import Site
+from brainib_core.errors import BrainibError
+from brainib_core.files import write_atomically
+from brainib_core.protocol.study import Study
+from brainib_core.training.hardware import DeviceChoice, Hardware, PrecisionChoice, choose_hardware
+from brainib_server.app import create_server_app
+from brainib_server.checkpoint import Checkpoint
+from brainib_server.run_folder import RunFolder
+
+Codes = str | int | Sequence[str | int]
+
+
+def simulate(
+    scans: str | Path | Sequence[str | Path],
+    participants: str | Path,
+    out: str | Path,
+    *,
+    preset: str | None = None,
+    id_column: str | None = None,
+    site_column: str | None = None,
+    label: str | None = None,
+    positive: Codes | None = None,
+    negative: Codes | None = None,
+    ignore: Codes | None = None,
+    atlas: str | None = None,
+    layout: Layout | None = None,
+    model: str | None = None,
+    evaluate: str | None = None,
+    rounds: int | None = None,
+    seed: int | None = None,
+    study: str | Path | None = None,
+    workers: int | None = None,
+    device: DeviceChoice = "auto",
+    precision: PrecisionChoice = "auto",
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> Results:
+    """Train and evaluate a federated model, with every site simulated on this machine.
+
+    The same call resumes an interrupted run, and returns a finished one unchanged.
+
+    Parameters
+    ----------
+    scans
+        A folder of region time series, or several: each is one view of the subjects.
+    participants
+        The table of subjects, sites and labels.
+    out
+        The run's folder.
+    preset
+        A known data set's columns and codes: ``"abide"``.
+    id_column, site_column, label
+        The table's columns, where their names are not the usual ones.
+    positive, negative, ignore
+        The label's values for each class, and those whose subjects are left out.
+    atlas
+        ``"aal116"`` or ``"power264"``. Without one, regions are numbered.
+    layout
+        ``"time-by-regions"`` or ``"regions-by-time"``, where the files do not show which.
+    model
+        ``"brainib"`` (the default), ``"brainib-paper"`` or ``"linear"``.
+    evaluate
+        ``"loso"`` (the default) or ``"none"``.
+    rounds, seed
+        The number of rounds, and the seed of every random stream.
+    study
+        A TOML file with any of the settings in docs/settings.md. The arguments above override it.
+    workers
+        How many jobs run at once; by default one a core. The result does not depend on it.
+    device, precision
+        By default CUDA when present, and bf16 where the hardware has it.
+    overwrite
+        Replace the run that ``out`` holds.
+    quiet
+        Print nothing.
+
+    Returns
+    -------
+    Results
+        The figures, as pandas tables.
+
+    Raises
+    ------
+    BrainibError
+        For input that cannot be used, with the cause and the next step.
+    """
+    started, display, folder = time.monotonic(), Display(quiet), RunFolder(Path(out))
+    columns = {"id_column": id_column, "site_column": site_column, "label": label}
+    codes = {"positive": positive, "negative": negative, "ignore": ignore}
+    flags = {
+        "seed": seed,
+        "evaluate": evaluate,
+        "model": {"name": model},
+        "training": {"rounds": rounds},
+        "data": {"preset": preset, "atlas": atlas, "layout": layout} | columns | codes,
+    }
+    configuration = configure(Path(study) if study else None, flags)
+    hardware = choose_hardware(device, precision, workers)
+    folders = [Path(scans)] if isinstance(scans, str | Path) else [Path(path) for path in scans]
+    consortium = gather(folders, Path(participants), folder.path, configuration)
+    settings = study_toml(consortium.study, configuration.data)
+    # Like PyTorch's, numpy's sums can change with its thread count.
+    with threadpool_limits(1, "blas"), _readers(workers) as pool:
+        identity = {
+            "settings": hashlib.sha256(settings.encode()).hexdigest(),
+            "data": consortium.data_digest(pool),
+            "device or precision": str(hardware),
+        }
+        with folder.claim(identity, overwrite=overwrite):
+            if folder.results.exists():
+                display.say(f"{folder.path} already holds this run, finished. Nothing was changed.")
+            else:
+                write_atomically(folder.study, settings)
+                cohorts = _prepare(consortium, folder, pool, display)
+                _federate(consortium.study, cohorts, folder, hardware, display, started)
+    results = Results(folder.path)
+    display.results(consortium.study, results.record, folder.path)
+    return results
+
+
+@contextmanager
+def _readers(workers: int | None) -> Iterator[Executor]:
+    pool = ThreadPoolExecutor(choose_hardware("cpu", workers=workers).workers)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _prepare(consortium: Consortium, folder: RunFolder, pool: Executor, display: Display) -> dict[str, Cohort]:
+    study, done = consortium.study, itertools.count(1)
+    with display.progress("Reading scans", sum(map(len, consortium.sites.values()))) as update:
+        cohorts = prepare_sites(folder.sites, consortium, pool, lambda: update(next(done)))
+    display.cohort(study, cohorts, write_lists(folder.sites, consortium, cohorts), folder.sites)
+    labels = [cohort.labels for cohort in cohorts.values() if len(cohort.labels) >= study.min_group]
+    if len({bool(label) for site in labels for label in site}) == 1:
+        raise BrainibError("Every usable subject is in the same class. Check --label and --positive.")
+    return cohorts
+
+
+def _federate(
+    study: Study,
+    cohorts: dict[str, Cohort],
+    folder: RunFolder,
+    hardware: Hardware,
+    display: Display,
+    started: float,
+) -> None:
+    display.say(
+        f"Training {study.model.name} with {study.training.strategy} ({hardware}, workers: {hardware.workers})."
+    )
+    resuming, solver = folder.checkpoint.exists(), study.training.strategy == "lbfgs"
+    # The solver stops when it has converged, so its rounds say nothing about the time left.
+    title, total = ("Converged", len(cohorts) + 1) if solver else ("Round", study.training.rounds)
+    with Engine(study, hardware) as engine, display.progress(title, total) as update:
+
+        def on_round(checkpoint: Checkpoint) -> None:
+            nonlocal resuming
+            if resuming:
+                display.say(f"Resuming after round {checkpoint.round}.")
+                resuming = False
+            update(total - sum(not job.converged for job in checkpoint.jobs) if solver else checkpoint.round)
+
+        sites = engine.run(lambda name: Site(name, cohorts[name], study, engine), cohorts)
+        with LocalGrid({site.name: create_client_app(site) for site in sites}, hardware.workers + 1) as grid:
+            create_server_app(study, folder, on_round, started)(grid, new_context())

@@ -1,0 +1,83 @@
+"""The simulated hospitals' own files, under a run's ``sites/``: stores, exclusions and quality control."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+
+from brainib.consortium import Consortium
+from brainib_client.cohort import Cohort, select_cohort
+from brainib_client.exclusions import Exclusion
+from brainib_client.prepare import prepare_store
+from brainib_client.store import MANIFEST, Store
+from brainib_core.errors import listed
+from brainib_core.files import safe_file_name, write_atomically
+
+EXCLUSIONS = "exclusions.csv"
+QUALITY = "quality.csv"
+
+
+def prepare_sites(
+    folder: Path, consortium: Consortium, pool: Executor, on_subject: Callable[[], None]
+) -> dict[str, Cohort]:
+    """Build each site's store from its own participants, or reopen it, and select its cohort."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    (folder / ".gitignore").write_text("# Subject-level data: never commit or share this folder.\n*\n")
+    stores = {}
+    for site, members in consortium.sites.items():
+        path = folder / safe_file_name(site)
+        if (path / MANIFEST).exists():
+            stores[site] = Store(path)
+        else:
+            stores[site] = prepare_store(path, members, consortium.formats, consortium.study.graphs, pool, on_subject)
+    barred = _scans_at_several_sites(stores)
+    return {site: select_cohort(store, consortium.codes[site], barred[site]) for site, store in stores.items()}
+
+
+def write_lists(folder: Path, consortium: Consortium, cohorts: dict[str, Cohort]) -> list[tuple[str, Exclusion]]:
+    """Write the lists of exclusions and of scan quality, and return the exclusions with their sites."""
+    exclusions = [(site, case) for site, cases in consortium.exclusions.items() for case in cases]
+    min_group = consortium.study.min_group
+    for site, cohort in cohorts.items():
+        exclusions += [(site, case) for case in cohort.exclusions]
+        if len(cohort.rows) < min_group:
+            detail = f"fewer than min_group = {min_group} usable subjects; join sites with data.merge_sites"
+            subjects = cohort.store.manifest.subjects
+            exclusions += [(site, Exclusion(subjects[row].id, "site too small", detail)) for row in cohort.rows]
+    exclusions.sort(key=lambda pair: pair[0])
+    _write_csv(folder / EXCLUSIONS, ["site", *Exclusion._fields], ((site, *case) for site, case in exclusions))
+    quality = (
+        (site, subject.id, scan.file, scan.volumes, " ".join(map(str, scan.missing_regions)))
+        for site, cohort in cohorts.items()
+        for subject in cohort.store.manifest.subjects
+        for scan in subject.scans
+    )
+    _write_csv(folder / QUALITY, ["site", "subject", "file", "volumes", "missing_regions"], quality)
+    return exclusions
+
+
+def _scans_at_several_sites(stores: dict[str, Store]) -> dict[str, dict[str, Exclusion]]:
+    """Bar every copy of a scan that two sites hold: one would train the model that scores the other."""
+    holders = defaultdict(list)
+    for site, store in stores.items():
+        for subject in store.manifest.subjects:
+            for scan in subject.scans:
+                holders[scan.digest].append((site, subject.id))
+    barred: dict[str, dict[str, Exclusion]] = defaultdict(dict)
+    for copies in holders.values():
+        if len({site for site, _ in copies}) > 1:
+            detail = f"{listed(f'{subject} at {site}' for site, subject in copies)} have the same scan; none counts"
+            for site, subject_id in copies:
+                barred[site][subject_id] = Exclusion(subject_id, "duplicate scan", detail)
+    return barred
+
+
+def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(header)
+    for row in rows:  # A spreadsheet would run a cell that starts like a formula.
+        writer.writerow(f"'{cell}" if str(cell).startswith(tuple("=+-@\t\r")) else cell for cell in row)
+    write_atomically(path, text.getvalue().encode(errors="replace"))
