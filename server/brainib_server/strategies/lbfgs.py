@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from brainib_server.strategies.base import Memory, Strategy, Vector
 
-HISTORY = 10
+HISTORY = 20
 TOLERANCE = 2e-5
 """A job has converged when its gradient's norm is below this."""
 
@@ -55,7 +55,11 @@ def _newton_step(gradient: Vector, memory: Memory) -> NDArray[np.float64]:
         weights.append(move @ step / (move @ change))
         step -= weights[-1] * change
     move, change = pairs[-1]
-    step *= move @ change / (change @ change)
+    # The intercept, which comes last, has far less curvature than the correlated edges; without this
+    # allowance the solver needs half as many rounds again.
+    scale = np.ones_like(step)
+    scale[-1] = max(1.0, len(step) / 64)
+    step *= scale * (move @ change / (change @ (scale * change)))
     for (move, change), weight in zip(pairs, reversed(weights), strict=True):
         step += (weight - change @ step / (move @ change)) * move
     return step
