@@ -61,9 +61,9 @@ class _StudyFile(Recipe):
 
 
 class Configuration(NamedTuple):
-    """Checked settings. ``label`` and ``views`` come from the data unless the study file states them."""
+    """Checked settings, to be completed from the data. ``recipe`` has only what the user gave."""
 
-    recipe: Recipe
+    recipe: dict[str, Any]
     data: DataSettings
     label: Label | None
     views: tuple[View, ...]
@@ -88,7 +88,7 @@ def configure(study: Path | None, flags: dict[str, Any]) -> Configuration:
     except ValidationError as error:
         problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
         raise BrainibError(f"These settings are wrong (see docs/settings.md):{problems}") from None
-    recipe = Recipe(**{name: getattr(parsed, name) for name in Recipe.model_fields})
+    recipe = {name: value for name, value in given.items() if name in Recipe.model_fields}
     return Configuration(recipe, parsed.data, parsed.label, parsed.views)
 
 

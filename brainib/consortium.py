@@ -73,7 +73,7 @@ def gather(scans: Sequence[Path], participants: Path, out: Path, configuration: 
             f"The study file has views of {listed(view.regions for view in configuration.views)} regions, and "
             f"the scans have {listed(view.regions for view in found)}. Check --scans, or delete its [[views]]."
         )
-    study = Study(**dict(configuration.recipe), label=configuration.label or label, views=found)
+    study = Study(**configuration.recipe, label=configuration.label or label, views=found)
     return Consortium(study, formats, dict(sites), codes, exclusions)
 
 

@@ -35,14 +35,15 @@ def fetch_abide(
     """
     from nilearn.datasets import fetch_abide_pcp  # Seconds of imports that only this command needs.
 
-    derivative = f"rois_{atlas}"
+    # nilearn would put every atlas in one folder, where each subject would have several scans.
+    folder, derivative = Path(out) / f"abide-{atlas}", f"rois_{atlas}"
     try:
         fetch_abide_pcp(
-            data_dir=out, band_pass_filtering=True, derivatives=[derivative], url=url, verbose=int(not quiet)
+            data_dir=folder, band_pass_filtering=True, derivatives=[derivative], url=url, verbose=int(not quiet)
         )
     except OSError as error:  # Which every error of `requests` is.
         raise BrainibError(
             f"The download failed: {error}\nCheck the network and run the command again; it keeps what it has."
         ) from error
-    root = Path(out) / "ABIDE_pcp"
-    return root / "cpac" / "filt_noglobal" / derivative, root / "Phenotypic_V1_0b_preprocessed1.csv"
+    root = folder / "ABIDE_pcp"
+    return root / "cpac" / "filt_noglobal", root / "Phenotypic_V1_0b_preprocessed1.csv"

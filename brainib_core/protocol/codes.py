@@ -12,6 +12,7 @@ class Code(IntEnum):
     GROUP_TOO_SMALL = 1004
     NOT_FINITE = 1005
     SITE_FAILURE = 1006
+    STOPPED = 1007
 
 
 ADVICE = {
@@ -21,6 +22,7 @@ ADVICE = {
     Code.GROUP_TOO_SMALL: "the reply would describe fewer than min_group subjects.",
     Code.NOT_FINITE: "training diverged. Lower training.learning_rate or training.server_learning_rate.",
     Code.SITE_FAILURE: "it failed. The details are in errors.log, in that site's folder.",
+    Code.STOPPED: "it was stopped in mid-round. Run the same command to resume.",
 }
 
 

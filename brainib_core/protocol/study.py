@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from brainib_core.connectome.connectivity import edge_count
 from brainib_core.models.settings import BrainIBSettings, ModelSettings
 
 MAX_REGIONS = 2_000
@@ -65,21 +66,23 @@ class Training(Strict):
         return self
 
 
-def training_defaults(model: str, given: dict[str, Any]) -> dict[str, Any]:
-    """Complete the training settings with values that suit the model and the settings given."""
-    usual = {"linear": ("lbfgs", 200), "brainib-paper": ("fedavg", 300)}
-    strategy, rounds = usual.get(model, ("fedadam", 40))
+def training_defaults(model: str, edges: int, given: dict[str, Any]) -> dict[str, Any]:
+    """Complete the training settings with values that suit the model, its size and the settings given."""
+    # The strategy, the rounds, and the learning rates for local Adam, server Adam and plain descent.
+    strategy, rounds, local, adam, descent = {
+        "brainib-paper": ("fedavg", 300, 1e-3, 1e-3, 1e-3),
+        "linear": ("lbfgs", 200, 0.02 / edges**0.5, 0.05 / edges**0.5, 4 / edges),
+    }.get(model, ("fedadam", 40, 0.01, 0.03, 0.1))
     strategy = given.get("strategy", strategy)
-    adaptive = strategy == "fedadam"
-    epochs = given.get("local_epochs", int(strategy in ("fedavg", "fedprox")))
-    step = {"linear": 3e-4, "brainib-paper": 1e-3}.get(model, 0.03)
+    adaptive, averaging = strategy == "fedadam", strategy in ("fedavg", "fedprox")
+    epochs = given.get("local_epochs", int(averaging))
     return {
         "strategy": strategy,
         "rounds": rounds,
         "local_epochs": epochs,
         "batch_size": 64 if model == "brainib" else 32,
-        "learning_rate": 0.01 if model == "brainib" else step,
-        "server_learning_rate": step if adaptive or (not epochs and model != "brainib") else 1.0,
+        "learning_rate": local,
+        "server_learning_rate": adam if adaptive else descent if averaging and not epochs else 1.0,
         "schedule": "cosine" if adaptive else "constant",
         "adaptivity": "tensor" if model == "brainib" else "weight",
         "proximal": 0.01 if strategy == "fedprox" else 0.0,
@@ -113,7 +116,9 @@ class Recipe(Strict):
             model = {"name": BrainIBSettings.name} | model
         if isinstance(training, dict):
             name = model["name"] if isinstance(model, dict) else getattr(model, "name", "")
-            training = training_defaults(str(name), training)
+            views = given.get("views")  # Unknown, or not yet checked, until the data have been read.
+            edges = sum(edge_count(v.regions) for v in views if isinstance(v, View)) if isinstance(views, tuple) else 0
+            training = training_defaults(str(name), max(edges, 1), training)
         return given | {"model": model, "training": training}
 
     @model_validator(mode="after")

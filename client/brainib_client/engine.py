@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Self, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from brainib_core.models.registry import build_model
+from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.study import Study
 from brainib_core.training.flat import FlatModel
 from brainib_core.training.hardware import Hardware
@@ -28,6 +29,7 @@ class Engine:
     def __init__(self, study: Study, hardware: Hardware) -> None:
         self.hardware = hardware
         self._study = study
+        self._stopped = False
         self._local = threading.local()
         self._threads_before = torch.get_num_threads()
         torch.set_num_threads(1)
@@ -37,6 +39,7 @@ class Engine:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._stopped = True
         self._pool.shutdown(cancel_futures=True)
         torch.set_num_threads(self._threads_before)
 
@@ -52,4 +55,9 @@ class Engine:
 
     def run(self, task: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
         """Apply ``task`` to each item on the workers."""
-        return list(self._pool.map(task, items))
+        try:
+            return list(self._pool.map(task, items))
+        except (CancelledError, RuntimeError):
+            if self._stopped:  # Ctrl-C is no failure of the site's.
+                raise Refusal(Code.STOPPED) from None
+            raise

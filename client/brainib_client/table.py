@@ -77,11 +77,15 @@ def read_table(path: Path, id_names: Sequence[str]) -> Table:
     for name, rows in _sheets(path) if workbook else _splittings(path):
         top = list(itertools.islice(rows, _MAX_TITLE_ROWS))
         first_rows += top[:5]
-        # A title may mention the ID column too, but the header has more cells.
-        headers = [at for at, row in enumerate(top) if keys & set(map(column_key, row)) and _width(row) > 1]
-        if headers:
-            at = max(headers, key=lambda at: _width(top[at]))
-            candidates.append((name, top[at], itertools.chain(top[at + 1 :], rows)))
+        # A title may mention the ID column too, but only the header fits the row under it.
+        fits = {
+            at: (min(_width(row), len(below)), _width(row))
+            for at, (row, below) in enumerate(itertools.pairwise([*top, top[-1]] if top else []))
+            if keys & set(map(column_key, row)) and _width(row) > 1
+        }
+        if fits:
+            at = max(fits, key=fits.__getitem__)
+            candidates.append((fits[at], name, top[at], itertools.chain(top[at + 1 :], rows)))
     if not candidates:
         raise BrainibError(
             f"{path.name} has no header row with a column {' or '.join(id_names)}. Name the column with "
@@ -89,10 +93,10 @@ def read_table(path: Path, id_names: Sequence[str]) -> Table:
         )
     if workbook and len(candidates) > 1:
         raise BrainibError(
-            f"{path.name} lists participants on several sheets: {listed(name for name, *_ in candidates)}. "
+            f"{path.name} lists participants on several sheets: {listed(name for _, name, *_ in candidates)}. "
             "Put them all on one."
         )
-    _, header, body = max(candidates, key=lambda candidate: _width(candidate[1]))
+    *_, header, body = max(candidates, key=lambda candidate: candidate[0])
     return _table(path, header, body)
 
 
@@ -105,6 +109,11 @@ def _check_size(path: Path, size: int, limit: int, unit: str) -> None:
         raise BrainibError(f"{path.name} has more than {limit:,} {unit}. Keep only the columns that you need.")
 
 
+def _holds_rows(cell: str, width: int) -> bool:
+    """Say whether a cell has swallowed the rows after it, unlike a note of several lines."""
+    return any(all(line.count(mark) >= width - 1 for line in cell.splitlines()[1:-1]) for mark in ",;\t")
+
+
 def _table(path: Path, header: list[str], body: Iterable[list[str]]) -> Table:
     names = [name for name in header if name]
     repeated = {name for name, same in itertools.groupby(sorted(names)) if len(list(same)) > 1}
@@ -112,6 +121,8 @@ def _table(path: Path, header: list[str], body: Iterable[list[str]]) -> Table:
     for cells in body:
         if cells == header:  # Tables pasted one under another.
             continue
+        if any(cell.count("\n") > 1 and _holds_rows(cell, len(header)) for cell in cells):
+            raise BrainibError(f"{path.name}: the row that starts {cells[0][:40]} has an unclosed quote. Close it.")
         if any(cells[len(header) :]):
             raise BrainibError(
                 f"{path.name}: the row that starts {listed(cells[:3])} has {len(cells)} cells, and the header "

@@ -1,0 +1,76 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import tomli_w
+import torch
+from sklearn.preprocessing import StandardScaler
+
+import brainib
+from brainib_core.connectome.connectivity import fisher_z, standardize
+from brainib_core.models.registry import build_model
+
+COMMAND = [sys.executable, "-m", "brainib"]
+
+
+def command(*arguments):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600)
+
+
+def run(scans, table, out, settings=None, **options):
+    """Simulate quietly; the linear model unless another is named. ``settings`` is a study file's content."""
+    if settings:
+        options["study"] = out.with_suffix(".toml")
+        options["study"].write_text(tomli_w.dumps(settings))
+    if "model" not in (settings or {}):
+        options.setdefault("model", "linear")
+    return brainib.simulate(scans, table, out, quiet=True, **options)
+
+
+def outcome(folder):
+    """All that a run produced, apart from how long it took."""
+    results = json.loads((folder / "results.json").read_text())
+    del results["seconds"]
+    models = [folder / "model.safetensors", *folder.glob("folds/*")]
+    return results, {path.name: path.read_bytes() for path in models}
+
+
+def edited(table, path, change):
+    """Save a copy of a participants table after ``change`` has edited or replaced its data frame."""
+    frame = pd.read_csv(table, dtype=str)
+    changed = change(frame)
+    (frame if changed is None else changed).to_csv(path, index=False)
+    return path
+
+
+def reasons(results):
+    return dict(zip(results.exclusions.subject, results.exclusions.reason, strict=True))
+
+
+def pooled_features(results, label, positive):
+    """Each site's features and labels, standardised by scikit-learn, for oracles that pool the data."""
+    sites = {}
+    for site in results.sites.index:
+        store = brainib.Store(results.folder / "sites" / site)
+        edges = store.connectivity().astype(np.float64)
+        edges[:, np.isfinite(edges).sum(axis=0) < 5] = 0
+        labels = np.array([subject.covariates[label] == positive for subject in store.manifest.subjects])
+        sites[site] = np.nan_to_num(StandardScaler().fit_transform(edges)), labels
+    return sites
+
+
+def model_and_batch(settings, regions=9, size=12, seed=0, dtype=torch.float32):
+    """A model with random weights, one view of a synthetic batch, and its labels."""
+    subjects = list(brainib.SyntheticCohort(sites=(size,), regions=regions, seed=seed).subjects())
+    edges = np.stack([fisher_z(series) for _, _, series in subjects])
+    model = build_model(settings, [regions])
+    model.initialize(noise(seed))
+    view = model.prepare(standardize(edges) if settings.standardize else edges, edges, regions, 0.2)
+    view = tuple(part.to(dtype) if part.is_floating_point() else part for part in view)
+    return model.to(dtype), [view], torch.tensor([patient for _, patient, _ in subjects], dtype=dtype)
+
+
+def noise(seed=0):
+    return torch.Generator().manual_seed(seed)

@@ -1,0 +1,49 @@
+"""Real ABIDE, from the raw files."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from safetensors.numpy import load_file
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+
+from helpers import pooled_features, run
+
+
+def abide(real_data, atlas, out, **options):
+    scans = real_data / "abide" / "cpac" / "filt_noglobal" / f"rois_{atlas}"
+    results = run(scans, real_data / "abide" / "Phenotypic_V1_0b_preprocessed1.csv", out, preset="abide", **options)
+    assert (results.overall.n, len(results.sites)) == (871, 17)
+    assert results.overall.accuracy < 0.75, "on held-out ABIDE sites, this means a leak"
+    return results
+
+
+@pytest.mark.parametrize(("atlas", "flat"), [("aal", 54), ("ho", 201)])
+def test_linear(real_data, tmp_path, atlas, flat):
+    results = abide(real_data, atlas, tmp_path)
+    assert results.overall.auc >= 0.70
+    assert results.overall.accuracy >= 0.65
+    assert results.exclusions.reason.value_counts().to_dict() == {"no scan": 241}
+    assert pd.read_csv(tmp_path / "sites" / "quality.csv").missing_regions.count() == flat
+
+    sites, scores = pooled_features(results, "DX_GROUP", "1"), []
+    for held_out, (features, _) in sites.items():
+        ours = load_file(tmp_path / "folds" / f"{held_out}.safetensors")
+        scores.append(expit(features @ ours["weight"] + ours["bias"]))
+        if held_out in ("NYU", "CALTECH"):
+            x, y = map(np.concatenate, zip(*(sites[site] for site in sites if site != held_out), strict=True))
+            oracle = LogisticRegression(C=2 / x.shape[1], tol=1e-9, max_iter=1000).fit(x, y)
+            np.testing.assert_allclose(scores[-1], oracle.predict_proba(features)[:, 1], atol=1e-3)
+    exact = roc_auc_score(np.concatenate([labels for _, labels in sites.values()]), np.concatenate(scores))
+    assert results.overall.auc == pytest.approx(exact, abs=0.003)
+
+
+def test_the_default_model(real_data, tmp_path):
+    results = abide(real_data, "aal", tmp_path, model="brainib")
+    assert results.overall.auc >= 0.69
+    assert results.overall.accuracy >= 0.63
+
+
+def test_the_default_model_runs_on_harvard_oxford(real_data, tmp_path):
+    assert abide(real_data, "ho", tmp_path, model="brainib", rounds=4).overall.auc > 0.6

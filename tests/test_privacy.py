@@ -1,0 +1,189 @@
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import brainib
+from brainib.grid import LocalGrid
+from brainib_client.gate import ReleaseGate
+from brainib_client.site import Site
+from brainib_core.protocol.codes import Code, Refusal
+from brainib_core.protocol.requests import RECORD, Classes, Count, Describe, Description, Evaluate, Job, Measure, Train
+from brainib_core.protocol.study import Study
+from brainib_server.evaluation import withheld_sites
+from helpers import edited, reasons, run
+
+STUDY = Study(label={"positive": "a", "negative": "b"}, views=[{"name": "v", "regions": 3}])
+DIGEST, OWN, OTHER = STUDY.digest(), Job(held_out="here", subjects=40), Job(held_out="there", subjects=40)
+
+
+def gate(positives=6, negatives=6):
+    return ReleaseGate("here", STUDY, np.arange(positives + negatives) < positives, state_size=4)
+
+
+def refusal(action, *arguments):
+    with pytest.raises(Refusal) as caught:
+        action(*arguments)
+    return caught.value.code
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """Every (site, request, reply) that crosses the grid."""
+    seen, asked = [], {}
+    push, pull = LocalGrid.push_messages, LocalGrid.pull_messages
+
+    def pushing(grid, messages):
+        names, ids = {node.node_id: node.name for node in grid.get_nodes()}, push(grid, messages)
+        for message_id, message in zip(ids, messages, strict=True):
+            asked[message_id] = names[message.metadata.dst_node_id], json.loads(message.content[RECORD]["request"])
+        return ids
+
+    def pulling(grid, ids):
+        replies = pull(grid, ids)
+        seen.extend((*asked[reply.metadata.reply_to_message_id], reply) for reply in replies)
+        return replies
+
+    monkeypatch.setattr(LocalGrid, "push_messages", pushing)
+    monkeypatch.setattr(LocalGrid, "pull_messages", pulling)
+    return seen
+
+
+def vector(reply):
+    return np.frombuffer(reply.content[RECORD]["vector"], "<i8") / 2**30
+
+
+@pytest.mark.parametrize(
+    ("request_", "classes", "code"),
+    [
+        (Describe(study="another"), (6, 6), Code.OTHER_STUDY),
+        (Evaluate(study=DIGEST, jobs=[OTHER]), (6, 6), Code.NOT_IN_STUDY),
+        (Measure(study=DIGEST, jobs=[OWN, OTHER]), (6, 6), Code.NOT_IN_STUDY),
+        (Train(study=DIGEST, jobs=[OTHER], round=STUDY.training.rounds + 1), (6, 6), Code.NOT_IN_STUDY),
+        (Train(study=DIGEST, jobs=[OTHER, OTHER], round=1), (6, 6), Code.NOT_IN_STUDY),
+        (Train(study=DIGEST, jobs=[OTHER], round=1), (2, 2), Code.GROUP_TOO_SMALL),
+        (Count(study=DIGEST, jobs=[OWN]), (2, 2), Code.GROUP_TOO_SMALL),
+        (Measure(study=DIGEST, jobs=[OWN]), (4, 60), Code.GROUP_TOO_SMALL),
+    ],
+)
+def test_the_gate_refuses_what_the_study_does_not_allow(request_, classes, code):
+    assert refusal(gate(*classes).admit, request_.model_dump_json(), bytes(16 * len(request_.jobs))) == code
+
+
+def test_the_gate_releases_only_the_declared_shape():
+    request = Count(study=DIGEST, jobs=[OWN])
+    assert len(gate().release(request, 7)) == 8
+    assert refusal(gate().release, request, np.ones(12)) == Code.NOT_IN_STUDY
+    assert refusal(gate().release, request, np.nan) == Code.NOT_FINITE
+    assert refusal(gate().admit, request.model_dump_json(), bytes(15)) == Code.MALFORMED_REQUEST
+
+
+@given(st.one_of(st.text(), st.binary(), st.none(), st.just("[" * 100_000), st.just(pickle.dumps(print))))
+def test_anything_but_a_request_is_refused(text):
+    assert refusal(gate().admit, text, b"") == Code.MALFORMED_REQUEST
+
+
+def test_each_site_is_handed_its_own_subjects_only(clean):
+    for site, size in zip(clean.sites.index, (24, 20, 16), strict=True):
+        subjects = brainib.Store(clean.folder / "sites" / site).manifest.subjects
+        assert [subject.covariates["site"] for subject in subjects] == [site] * size
+
+
+def test_no_id_or_path_is_in_a_reply_or_outside_the_sites_folder(cohort, tmp_path, traffic):
+    scans = tmp_path / "CANARYFOLDER"
+    scans.mkdir()
+    for path in cohort[0].iterdir():
+        shutil.copy(path, scans / path.name.replace("sub-", "sub-CANARY"))
+    table = tmp_path / "table.csv"
+    table.write_text(cohort[1].read_text().replace("sub-", "CANARY"))
+    out = run(scans, table, tmp_path / "run", model="brainib", rounds=2).folder
+    holders = {path.relative_to(out).parts[0] for path in out.rglob("*.*") if b"CANARY" in path.read_bytes()}
+    assert holders == {"sites"}
+    assert (out / "sites").stat().st_mode & 0o077 == 0
+    assert {request["kind"] for _, request, _ in traffic} == {"describe", "train", "evaluate", "measure"}
+    for *_, reply in traffic:
+        assert [(name, list(record)) for name, record in reply.content.items()] == [(RECORD, ["vector"])]
+        assert b"CANARY" not in reply.content[RECORD]["vector"]
+
+
+def test_an_exception_leaves_as_a_code_and_its_text_stays(cohort, tmp_path, traffic, monkeypatch):
+    def fail(*_):
+        raise KeyError("CANARY")
+
+    monkeypatch.setattr(Site, "_train", fail)
+    with pytest.raises(brainib.BrainibError, match="SITE_FAILURE") as caught:
+        run(*cohort, tmp_path / "run")
+    assert "CANARY" not in f"{caught.value}{traffic}"
+    assert any("CANARY" in log.read_text() for log in tmp_path.glob("run/sites/*/errors.log"))
+
+
+def test_a_site_adds_zeros_for_its_own_fold_and_for_an_edge_that_few_of_its_subjects_have(cohort, tmp_path, traffic):
+    scans = shutil.copytree(cohort[0], tmp_path / "scans")
+    for path in sorted(scans.iterdir())[1:24]:  # At site-1, only the first subject has region 1.
+        series = np.loadtxt(path, skiprows=1)
+        series[:, 0] = 0
+        np.savetxt(path, series)
+    run(scans, cohort[1], tmp_path / "run", {"model": {"name": "linear", "prior_variance": 1e15}}, rounds=1)
+    ((request, reply),) = [(q, reply) for site, q, reply in traffic if site == "site-1" and q["kind"] == "train"]
+    jobs = dict(zip([job["held_out"] for job in request["jobs"]], vector(reply).reshape(4, -1), strict=True))
+    assert not jobs["site-1"].any()
+    assert not jobs[None][3:15].any()
+    assert jobs[None][15:].all()
+
+
+@pytest.mark.parametrize("model", ["linear", "brainib"])
+def test_subtracting_two_folds_does_not_give_a_sites_first_gradient(tmp_path, traffic, model):
+    files = brainib.SyntheticCohort(sites=(60,) * 4 + (10,), regions=20).write(tmp_path)
+    run(*files, tmp_path / "run", model=model, rounds=1)
+    replies = {site: vector(reply).reshape(6, -1)[:, 3:] for site, q, reply in traffic if q["kind"] == "train"}
+    total, own = sum(replies.values()), replies["site-5"][0]
+    assert np.linalg.norm(total[0] - total[5] - own) > np.linalg.norm(own)
+
+
+def relabelled(cohort, tmp_path, site, patients):
+    def change(frame):
+        rows = frame.index[frame.site == site]
+        frame.loc[rows, "diagnosis"] = ["patient"] * patients + ["control"] * (len(rows) - patients)
+
+    return run(cohort[0], edited(cohort[1], tmp_path / "table.csv", change), tmp_path / "run")
+
+
+def test_a_small_class_is_withheld_and_so_is_a_site_that_would_give_it_away(cohort, tmp_path, traffic):
+    results = relabelled(cohort, tmp_path, "site-2", 3)
+    by_class = results.sites[["sensitivity", "specificity", "balanced_accuracy", "f1", "auc", "majority_rate"]]
+    assert by_class.isna().sum(axis=1).to_dict() == {"site-1": 0, "site-2": 6, "site-3": 6}
+    assert "fewer than 5" in results.sites.note["site-2"]
+    assert "subtraction" in results.sites.note["site-3"]
+    assert [site for site, request, _ in traffic if request["kind"] == "measure"] == ["site-1"]
+    assert (results.overall.n, results.overall.within_site_auc_n) == (60, 24)
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)).filter(lambda s: sum(s) >= 5), min_size=2))
+def test_what_subtraction_leaves_never_holds_a_small_class(sites):
+    descriptions = {str(index): gate(*sizes).description for index, sizes in enumerate(sites)}
+    withheld = withheld_sites(descriptions, 5)
+    left = np.sum([sites[int(site)] for site in withheld] or [(0, 0)], axis=0)
+    assert len(withheld) == len(sites) or not any(0 < size < 5 for size in left)
+
+
+def test_a_site_with_one_class_trains_and_its_undefined_figures_are_null(cohort, tmp_path):
+    results = relabelled(cohort, tmp_path, "site-3", 0)
+    site = results.record.sites["site-3"]
+    assert (site.n, site.auc, site.sensitivity, site.specificity) == (16, None, None, site.accuracy)
+    assert "one class" in site.note
+    assert results.overall.n == 60
+
+
+def test_a_site_smaller_than_min_group_releases_nothing(cohort, tmp_path, traffic):
+    def split(frame):
+        frame.loc[:2, "site"] = "tiny"
+
+    results = run(cohort[0], edited(cohort[1], tmp_path / "table.csv", split), tmp_path / "run")
+    sent = [vector(reply).tolist() for site, _, reply in traffic if site == "tiny"]
+    assert sent == [list(Description(0, Classes.SMALL))]
+    assert (results.overall.n, results.record.sites["tiny"].n) == (57, None)
+    assert list(reasons(results).values()) == ["site too small"] * 3
