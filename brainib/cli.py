@@ -1,5 +1,6 @@
 """The ``brainib`` command. Each subcommand hands its options to the Python function of the same name."""
 
+import io
 import shlex
 import sys
 from collections.abc import Iterator
@@ -129,4 +130,6 @@ def abide(
 
 def main() -> None:
     """Run the command."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A site's name must not crash a terminal that lacks its letters.
+        sys.stdout.reconfigure(errors="replace")
     app(prog_name="brainib")

@@ -80,6 +80,8 @@ def configure(study: Path | None, flags: dict[str, Any]) -> Configuration:
         in_file = given["model"] = {"name": in_file}
     if flagged and isinstance(in_file, dict) and in_file.get("name", flagged) != flagged:
         raise BrainibError(f"{study} has the settings of {in_file['name']}, but --model is {flagged}. Drop one.")
+    if any(flags["data"].get(name) is not None for name in ("label", "positive", "negative")) and "views" in given:
+        given.pop("label", None)  # A run's study.toml names the classes of its own mapping, not of this one.
     given = _overlay(given, flags)
     if isinstance(given["data"], dict) and (preset := given["data"].get("preset")):
         given["data"] = _overlay(_preset(str(preset)), given["data"])

@@ -19,7 +19,7 @@ from brainib_client.table import Row, is_missing, read_table, value_key
 from brainib_client.timeseries import MAX_BYTES, Series, read_series
 from brainib_core.connectome.regions import atlas_name
 from brainib_core.errors import BrainibError, listed
-from brainib_core.protocol.study import Study
+from brainib_core.protocol.study import Label, Study
 
 ID_COLUMNS = ("participant_id", "subject_id", "sub_id", "subject", "participant", "id")
 SITE_COLUMNS = ("site", "site_id", "centre", "center")
@@ -53,7 +53,7 @@ def gather(scans: Sequence[Path], participants: Path, out: Path, configuration: 
     id_column = table.column(id_names, "--id-column")
     site_column = table.column([data.site_column] if data.site_column else SITE_COLUMNS, "--site-column")
     label_column = table.column([data.label] if data.label else LABEL_COLUMNS, "--label")
-    views = find_views(scans, skip=[participants, out / "sites"])
+    views = find_views(scans, skip=[participants, out / "sites", out / "replaced"])
     people, exclusions = join(table.rows, id_column, _site_namer(table.rows, site_column, data), views)
     if not people:
         reasons = {exclusion.reason: exclusion for group in exclusions.values() for exclusion in group}
@@ -73,6 +73,8 @@ def gather(scans: Sequence[Path], participants: Path, out: Path, configuration: 
             f"The study file has views of {listed(view.regions for view in configuration.views)} regions, and "
             f"the scans have {listed(view.regions for view in found)}. Check --scans, or delete its [[views]]."
         )
+    if configuration.label == Label(positive=label.negative, negative=label.positive):
+        raise BrainibError(f"The study file's [label] has the classes the other way round: {label}. Correct it.")
     study = Study(**configuration.recipe, label=configuration.label or label, views=found)
     return Consortium(study, formats, dict(sites), codes, exclusions)
 

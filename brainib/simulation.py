@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
@@ -126,9 +127,10 @@ def simulate(
         identity = {
             "settings": hashlib.sha256(settings.encode()).hexdigest(),
             "data": consortium.data_digest(pool),
+            "software version": version("brainib-fed"),
             "device or precision": str(hardware),
         }
-        with folder.claim(identity, overwrite=overwrite):
+        with folder.claim(identity, [*folders, Path(participants)], overwrite=overwrite):
             if folder.results.exists():
                 display.say(f"{folder.path} already holds this run, finished. Nothing was changed.")
             else:
@@ -154,9 +156,13 @@ def _prepare(consortium: Consortium, folder: RunFolder, pool: Executor, display:
     with display.progress("Reading scans", sum(map(len, consortium.sites.values()))) as update:
         cohorts = prepare_sites(folder.sites, consortium, pool, lambda: update(next(done)))
     display.cohort(study, cohorts, write_lists(folder.sites, consortium, cohorts), folder.sites)
-    labels = [cohort.labels for cohort in cohorts.values() if len(cohort.labels) >= study.min_group]
-    if len({bool(label) for site in labels for label in site}) == 1:
-        raise BrainibError("Every usable subject is in the same class. Check --label and --positive.")
+    if any(len(cohort.rows) >= study.min_group for cohort in cohorts.values()):
+        trained = (cohort.labels[cohort.trainable(study.min_group)] for cohort in cohorts.values())
+        if len({bool(label) for labels in trained for label in labels}) < 2:
+            raise BrainibError(
+                "The subjects who can be trained on do not include both classes. Check --label and --positive. If a "
+                "class is rare at every site, join sites (data.merge_sites) or lower min_group in a study file."
+            )
     return cohorts
 
 

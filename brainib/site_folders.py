@@ -43,9 +43,11 @@ def write_lists(folder: Path, consortium: Consortium, cohorts: dict[str, Cohort]
     for site, cohort in cohorts.items():
         exclusions += [(site, case) for case in cohort.exclusions]
         if len(cohort.rows) < min_group:
-            detail = f"fewer than min_group = {min_group} usable subjects; join sites with data.merge_sites"
-            subjects = cohort.store.manifest.subjects
-            exclusions += [(site, Exclusion(subjects[row].id, "site too small", detail)) for row in cohort.rows]
+            why = "site too small", f"fewer than min_group = {min_group} usable subjects; see data.merge_sites"
+        else:
+            why = "scored but not trained on", "their class is so small here that they would stand out in the sums"
+        subjects, untrained = cohort.store.manifest.subjects, cohort.rows[~cohort.trainable(min_group)]
+        exclusions += [(site, Exclusion(subjects[row].id, *why)) for row in untrained]
     exclusions.sort(key=lambda pair: pair[0])
     _write_csv(folder / EXCLUSIONS, ["site", *Exclusion._fields], ((site, *case) for site, case in exclusions))
     quality = (

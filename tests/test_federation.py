@@ -127,6 +127,11 @@ def test_a_runs_study_file_repeats_it_from_a_copy_of_the_data(cohort, clean, tmp
     assert outcome(again.folder) == outcome(clean.folder)
 
 
+def test_a_runs_study_file_does_not_misname_other_classes(cohort, clean, tmp_path):
+    swapped = run(*cohort, tmp_path, study=clean.folder / "study.toml", positive="control")
+    assert (swapped.record.label.positive, swapped.overall.sensitivity) == ("control", clean.overall.specificity)
+
+
 def test_a_solver_that_runs_out_of_rounds_says_so(cohort, tmp_path, capsys):
     assert brainib.simulate(*cohort, tmp_path, model="linear", rounds=2).record.converged is False
     assert "Raise --rounds" in capsys.readouterr().out

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import binomtest
+from scipy.stats import binomtest, norm
 from sklearn import metrics as oracle
 
 from brainib_core.evaluation.counts import BINS, exact_tally, histogram, histogram_tally
@@ -47,11 +47,12 @@ def test_histogram_auc_is_within_0_003_of_the_exact_one(scale, seed):
     assert histogram_tally(counts).auc == pytest.approx(oracle.roc_auc_score(labels, scores), abs=0.003)
 
 
-def test_auc_variance_is_delongs():
-    scores, labels = sample(0, 60)
-    wins = (scores[labels, None] > scores[~labels]).astype(float)
-    expected = sum(wins.mean(axis=axis).var(ddof=1) / wins.shape[1 - axis] for axis in (0, 1))
-    assert exact_tally(scores, labels).auc_variance == pytest.approx(expected)
+@pytest.mark.parametrize(("positives", "negatives", "auc"), [(5, 40, 0.9), (5, 40, 0.7), (5, 5, 0.7), (30, 30, 0.8)])
+def test_the_auc_interval_holds_for_a_small_class(positives, negatives, auc):
+    labels, rng = np.arange(positives + negatives) < positives, np.random.default_rng(0)
+    tallies = (exact_tally(rng.normal(labels * norm.ppf(auc) * 2**0.5), labels) for _ in range(1000))
+    intervals = [metrics_of(tally).confidence_intervals["auc"] for tally in tallies]
+    assert np.mean([low <= auc <= high for low, high in intervals]) > 0.92
 
 
 @pytest.mark.parametrize(("hits", "size"), [(0, 5), (7, 11), (576, 871), (9, 9)])

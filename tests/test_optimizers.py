@@ -54,7 +54,7 @@ def test_local_epochs_are_adam_on_the_loss_with_decay_and_the_proximal_term(prox
         (loss + proximal / 2 * (weights - start).square().sum()).backward()
         adam.step()
     # With one site, FedAvg's step must land on that site's weights.
-    direction = (sent[LOSSES:] / len(labels)).float().numpy()
+    direction = sent[LOSSES:].float().numpy()
     FedAvg(training(strategy="fedavg"), [len(start)]).step(start.numpy(), direction, 0.0, 1, {})
     torch.testing.assert_close(start, weights.detach())
 

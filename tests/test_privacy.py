@@ -6,16 +6,18 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import load_file
 
 import brainib
 from brainib.grid import LocalGrid
+from brainib_client.cohort import Cohort
 from brainib_client.gate import ReleaseGate
 from brainib_client.site import Site
 from brainib_core.protocol.codes import Code, Refusal
-from brainib_core.protocol.requests import RECORD, Classes, Count, Describe, Description, Evaluate, Job, Measure, Train
+from brainib_core.protocol.requests import RECORD, Classes, Describe, Description, Evaluate, Job, Measure, Train
 from brainib_core.protocol.study import Study
 from brainib_server.evaluation import withheld_sites
-from helpers import edited, reasons, run
+from helpers import edited, pooled_features, reasons, run
 
 STUDY = Study(label={"positive": "a", "negative": "b"}, views=[{"name": "v", "regions": 3}])
 DIGEST, OWN, OTHER = STUDY.digest(), Job(held_out="here", subjects=40), Job(held_out="there", subjects=40)
@@ -66,7 +68,7 @@ def vector(reply):
         (Train(study=DIGEST, jobs=[OTHER], round=STUDY.training.rounds + 1), (6, 6), Code.NOT_IN_STUDY),
         (Train(study=DIGEST, jobs=[OTHER, OTHER], round=1), (6, 6), Code.NOT_IN_STUDY),
         (Train(study=DIGEST, jobs=[OTHER], round=1), (2, 2), Code.GROUP_TOO_SMALL),
-        (Count(study=DIGEST, jobs=[OWN]), (2, 2), Code.GROUP_TOO_SMALL),
+        (Evaluate(study=DIGEST, jobs=[OWN]), (2, 2), Code.GROUP_TOO_SMALL),
         (Measure(study=DIGEST, jobs=[OWN]), (4, 60), Code.GROUP_TOO_SMALL),
     ],
 )
@@ -75,10 +77,10 @@ def test_the_gate_refuses_what_the_study_does_not_allow(request_, classes, code)
 
 
 def test_the_gate_releases_only_the_declared_shape():
-    request = Count(study=DIGEST, jobs=[OWN])
-    assert len(gate().release(request, 7)) == 8
+    request = Measure(study=DIGEST, jobs=[OWN])
+    assert len(gate().release(request, np.ones(5))) == 40
     assert refusal(gate().release, request, np.ones(12)) == Code.NOT_IN_STUDY
-    assert refusal(gate().release, request, np.nan) == Code.NOT_FINITE
+    assert refusal(gate().release, request, np.full(5, np.nan)) == Code.NOT_FINITE
     assert refusal(gate().admit, request.model_dump_json(), bytes(15)) == Code.MALFORMED_REQUEST
 
 
@@ -154,10 +156,12 @@ def relabelled(cohort, tmp_path, site, patients):
 
 def test_a_small_class_is_withheld_and_so_is_a_site_that_would_give_it_away(cohort, tmp_path, traffic):
     results = relabelled(cohort, tmp_path, "site-2", 3)
-    by_class = results.sites[["sensitivity", "specificity", "balanced_accuracy", "f1", "auc", "majority_rate"]]
-    assert by_class.isna().sum(axis=1).to_dict() == {"site-1": 0, "site-2": 6, "site-3": 6}
+    by_class = results.sites[
+        ["accuracy", "sensitivity", "specificity", "balanced_accuracy", "f1", "auc", "majority_rate"]
+    ]
+    assert by_class.isna().sum(axis=1).to_dict() == {"site-1": 0, "site-2": 7, "site-3": 7}
     assert "fewer than 5" in results.sites.note["site-2"]
-    assert "subtraction" in results.sites.note["site-3"]
+    assert results.sites.note["site-3"] == results.sites.note["site-2"]
     assert [site for site, request, _ in traffic if request["kind"] == "measure"] == ["site-1"]
     assert (results.overall.n, results.overall.within_site_auc_n) == (60, 24)
 
@@ -168,6 +172,31 @@ def test_what_subtraction_leaves_never_holds_a_small_class(sites):
     withheld = withheld_sites(descriptions, 5)
     left = np.sum([sites[int(site)] for site in withheld] or [(0, 0)], axis=0)
     assert len(withheld) == len(sites) or not any(0 < size < 5 for size in left)
+
+
+def test_a_lone_patient_cannot_be_read_from_the_difference_between_two_models(tmp_path):
+    files = brainib.SyntheticCohort(sites=(16, 16, 12), regions=60).write(tmp_path)
+    results = relabelled(files, tmp_path, "site-3", 1)
+    features, labels = pooled_features(results, "diagnosis", "patient")["site-3"]
+    final, fold = (load_file(results.folder / f"{name}.safetensors")["weight"] for name in ("model", "folds/site-3"))
+    assert abs(np.corrcoef(final - fold, features[labels][0])[0, 1]) < 0.2
+    assert reasons(results) == {"sub-0033": "scored but not trained on"}
+    assert results.overall.n == 44
+
+
+@pytest.mark.parametrize(
+    ("positives", "negatives", "trained"), [(5, 200, 205), (4, 4, 8), (0, 5, 5), (3, 17, 17), (9, 1, 9), (2, 3, 0)]
+)
+def test_who_is_trained_on(positives, negatives, trained):
+    labels = np.arange(positives + negatives) < positives
+    assert Cohort(None, np.arange(len(labels)), labels, []).trainable(5).sum() == trained
+
+
+@pytest.mark.parametrize("model", ["linear", "brainib", "brainib-paper"])
+def test_a_site_with_nobody_to_train_on_is_still_scored(tmp_path, model):
+    files = brainib.SyntheticCohort(sites=(16, 16, 5), regions=8).write(tmp_path)
+    results = run(*files, tmp_path / "run", model=model, rounds=2)
+    assert (results.overall.n, len(results.exclusions)) == (37, 5)
 
 
 def test_a_site_with_one_class_trains_and_its_undefined_figures_are_null(cohort, tmp_path):

@@ -60,7 +60,7 @@ def test_the_solver_resumes_with_its_history(cohort, clean, tmp_path, monkeypatc
     monkeypatch.setattr(app, "save_checkpoint", save_then_stop)
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
-            run(*cohort, tmp_path)
+            run(*cohort, tmp_path, overwrite=True)
     assert outcome(run(*cohort, tmp_path).folder) == outcome(clean.folder)
 
 
@@ -81,6 +81,16 @@ def test_a_finished_run_is_never_overwritten_silently(cohort, clean, tmp_path):
     assert not (out / "folds").exists()
 
 
+def test_an_overwrite_that_fails_loses_nothing(cohort, clean, tmp_path):
+    out = shutil.copytree(clean.folder, tmp_path / "run")
+    with pytest.raises(brainib.BrainibError, match="No site has"):
+        run(*cohort, out, {"graphs": {"min_volumes": 999}}, overwrite=True)
+    (aside,) = (out / "replaced").iterdir()
+    assert outcome(aside) == outcome(clean.folder)
+    run(*cohort, out, overwrite=True)
+    assert not (out / "replaced").exists()
+
+
 def test_files_that_no_run_wrote_are_never_removed(cohort, tmp_path):
     (tmp_path / "sites").mkdir()
     (tmp_path / "sites" / "precious").touch()
@@ -99,5 +109,5 @@ def test_a_damaged_checkpoint_is_named(cohort, clean, tmp_path):
     out = shutil.copytree(clean.folder, tmp_path / "run")
     (out / "results.json").unlink()
     (out / "checkpoints" / "latest.safetensors").write_bytes(b"half")
-    with pytest.raises(brainib.BrainibError, match=r"damaged.*--overwrite"):
+    with pytest.raises(brainib.BrainibError, match=r"damaged.*Delete it"):
         run(*cohort, out)

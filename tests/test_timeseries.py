@@ -41,6 +41,7 @@ FORMS = {
     "all quoted": FRAME.to_csv(index=False, quoting=1),
     "bom": "\ufeff" + FRAME.to_csv(index=False, header=False),
     "title and empty rows": "Export 2024,,,,\n\n" + PLAIN.replace("\n", "\n,,,,\n", 3) + "\n\n",
+    "units under the header": PLAIN.replace("\n", "\n,a.u.,a.u.,a.u.,a.u.\n", 1),
     "old mac line ends": PLAIN.replace("\n", "\r"),
     "trailing separators": PLAIN.replace("\n", ",\n"),
     "trailing tabs without header": saved(delimiter="\t", newline="\t\n"),
@@ -89,10 +90,11 @@ def test_the_first_volume_of_whole_numbers_is_not_a_header(tmp_path, scale):
         (PLAIN.encode()[:-20], "row 40 of the numbers has 3 values"),
         (PLAIN.replace(str(VALUES[7, 1]), "oops").encode(), "'oops' in row 8"),
         (PLAIN.replace(str(VALUES[0, 0]), "oops").encode(), "'oops' in row 1"),
+        (PLAIN.replace(str(VALUES[3, 0]), "#DIV/0!").encode(), "'#DIV/0!' in row 4"),
         (PLAIN.encode("utf-16"), "not UTF-8"),
         (pd.DataFrame(np.corrcoef(VALUES.T)).to_csv().encode(), "symmetric matrix"),
     ],
-    ids=["empty", "cut short", "typo", "typo in the first cell", "utf-16", "connectivity"],
+    ids=["empty", "cut short", "typo", "typo in the first cell", "spreadsheet error", "utf-16", "connectivity"],
 )
 def test_bad_text_is_refused_with_the_cause(tmp_path, content, message):
     (tmp_path / "scan.csv").write_bytes(content)

@@ -14,14 +14,13 @@ BOUNDARIES = np.concatenate([-_POSITIVE_BOUNDARIES[:0:-1], _POSITIVE_BOUNDARIES]
 
 
 class Tally(NamedTuple):
-    """All that the metrics need. ``auc`` and its variance are 0 unless both classes are present."""
+    """All that the metrics need. ``auc`` is 0 unless both classes are present."""
 
     true_positive: float
     false_negative: float
     true_negative: float
     false_positive: float
     auc: float
-    auc_variance: float
 
 
 def _class_counts(bins: NDArray[np.intp], labels: NDArray[np.bool_], size: int) -> NDArray[np.float64]:
@@ -47,18 +46,11 @@ def exact_tally(scores: NDArray[np.float32], labels: NDArray[np.bool_]) -> Tally
 def _tally(counts: NDArray[np.float64], first_positive_bin: int) -> Tally:
     (true_negative, false_negative) = counts[:, :first_positive_bin].sum(axis=1).tolist()
     (false_positive, true_positive) = counts[:, first_positive_bin:].sum(axis=1).tolist()
-    return Tally(true_positive, false_negative, true_negative, false_positive, *_delong(counts))
+    return Tally(true_positive, false_negative, true_negative, false_positive, _auc(counts))
 
 
-def _delong(counts: NDArray[np.float64]) -> tuple[float, float]:
-    """Return the AUC and its variance (DeLong et al. 1988), from each class's counts in ordered bins."""
-    sizes = counts.sum(axis=1, keepdims=True)
-    if not sizes.all():
-        return 0.0, 0.0
-    share = counts / sizes
-    below = share.cumsum(axis=1) - share / 2
-    # For a subject in each bin, the share of the other class that is ranked rightly against them.
-    placements = np.stack([1 - below[1], below[0]])
-    auc = float(share[1] @ placements[1])
-    variance = (share * (placements - auc) ** 2 / np.maximum(sizes - 1, 1)).sum()
-    return min(auc, 1.0), float(variance)
+def _auc(counts: NDArray[np.float64]) -> float:
+    """Return the share of pairs that are ranked rightly, from each class's counts in ordered bins."""
+    negatives, positives = counts
+    pairs = negatives.sum() * positives.sum()
+    return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else 0.0

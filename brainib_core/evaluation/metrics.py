@@ -36,9 +36,12 @@ class Metrics(BaseModel):
         """Set a figure that is the plain mean of independent proportions."""
         self.record(name, sum(rates) / len(rates), len(rates) ** 2 / sum(1 / size for size in sizes))
 
-    def record_auc(self, name: str, auc: float, variance: float, smaller_class: float) -> None:
-        """Set an AUC. Perfect separation has no variance, and then the smaller class bounds the evidence."""
-        self.record(name, auc, auc * (1 - auc) / variance if variance > 1e-12 else smaller_class)
+    def record_auc(self, name: str, tallies: Sequence[Tally]) -> None:
+        """Set the size-weighted mean of some groups' AUCs."""
+        sizes = [class_sizes(tally) for tally in tallies]
+        auc = sum(tally.auc * sum(size) for tally, size in zip(tallies, sizes, strict=True)) / sum(map(sum, sizes))
+        setattr(self, name, auc)
+        self.confidence_intervals[name] = auc_interval(auc, sizes)
 
 
 class OverallMetrics(Metrics):
@@ -55,6 +58,29 @@ def wilson(rate: float, size: float) -> Interval:
     centre = (rate + pull / 2) / (1 + pull)
     half = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
     return max(0.0, min(rate, centre - half)), min(1.0, max(rate, centre + half))
+
+
+def auc_interval(auc: float, sizes: Sequence[tuple[float, float]]) -> Interval:
+    """Return the 95% score interval of a size-weighted mean AUC, from each group's two class sizes.
+
+    It uses Hanley and McNeil's variance, made symmetric in the classes, at each candidate AUC. A variance
+    estimated from the scores (DeLong's) would be far too small for a class of five.
+    """
+    total = sum(map(sum, sizes))
+
+    def plausible(true: float) -> bool:
+        overlap = (1 - true) / (2 - true) + true / (1 + true)
+        spread = sum(((m + n) / total) ** 2 * (1 + ((m + n) / 2 - 1) * overlap) / (m * n) for m, n in sizes)
+        return (auc - true) ** 2 <= _Z**2 * true * (1 - true) * spread
+
+    def limit(outside: float) -> float:
+        inside = auc
+        for _ in range(40):
+            middle = (inside + outside) / 2
+            inside, outside = (middle, outside) if plausible(middle) else (inside, middle)
+        return inside
+
+    return limit(0.0), limit(1.0)
 
 
 def class_sizes(tally: Tally) -> tuple[float, float]:
@@ -80,17 +106,13 @@ def record_tally(metrics: Metrics, tally: Tally) -> None:
     if positives and negatives:
         rates = [tally.true_positive / positives, tally.true_negative / negatives]
         metrics.record_mean("balanced_accuracy", rates, sizes)
-        metrics.record_auc("auc", tally.auc, tally.auc_variance, min(sizes))
+        metrics.record_auc("auc", [tally])
     else:
         metrics.note = "Only one class is present, so the figures that need both are undefined."
 
 
 def record_within_site_auc(metrics: OverallMetrics, tallies: Sequence[Tally]) -> None:
     """Set the size-weighted mean of the AUCs of the sites that have both classes."""
-    usable = [(tally, sum(class_sizes(tally))) for tally in tallies if all(class_sizes(tally))]
-    if total := sum(size for _, size in usable):
-        auc = sum(tally.auc * size for tally, size in usable) / total
-        variance = sum(tally.auc_variance * size**2 for tally, size in usable) / total**2
-        smaller_class = sum(min(class_sizes(tally)) for tally, _ in usable)
-        metrics.record_auc("within_site_auc", auc, variance, smaller_class)
-        metrics.within_site_auc_n = int(total)
+    if usable := [tally for tally in tallies if all(class_sizes(tally))]:
+        metrics.record_auc("within_site_auc", usable)
+        metrics.within_site_auc_n = int(sum(sum(class_sizes(tally)) for tally in usable))

@@ -48,19 +48,13 @@ class Evaluate(_Request):
     kind: Literal["evaluate"] = "evaluate"
 
 
-class Count(_Request):
-    """Ask how many subjects the job that holds the site out gets right. Declared per-site."""
-
-    kind: Literal["count"] = "count"
-
-
 class Measure(_Request):
     """Ask for the site's ``Tally`` under the job that holds it out. Declared per-site."""
 
     kind: Literal["measure"] = "measure"
 
 
-Request = Describe | Train | Evaluate | Count | Measure
+Request = Describe | Train | Evaluate | Measure
 REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="kind")])
 
 
@@ -103,7 +97,5 @@ def reply_length(request: Request, state_size: int) -> int:
             return len(request.jobs) * (LOSSES + state_size)
         case Evaluate():
             return 2 * BINS
-        case Count():
-            return 1
         case Measure():
             return len(Tally._fields)

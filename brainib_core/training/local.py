@@ -28,9 +28,9 @@ class Subjects:
 
         They are shuffled by ``noise``. Without it they are slices, which copy nothing.
         """
-        count = -(-len(self) // size) if size else 1
-        if count == 1:
-            yield self
+        count = -(-len(self) // size) if size else min(len(self), 1)
+        if count < 2:
+            yield from [self] * count
             return
         order = None if noise is None else torch.randperm(len(self), generator=noise, device=noise.device)
         for start, stop in itertools.pairwise(len(self) * index // count for index in range(count + 1)):
@@ -50,26 +50,27 @@ class LocalWork:
 
 
 def contribution(flat: FlatModel, subjects: Subjects, job_size: int, work: LocalWork, noise: torch.Generator) -> Tensor:
-    """Return this site's term of the round's sum, starting from the weights in ``flat``.
+    """Return a job's means over these subjects, starting from the weights in ``flat``.
 
-    The float64 vector holds the cross-entropy, the information term and the L2 penalty; a direction for
-    the parameters (the gradient, or the start minus the end of local training); and the buffers. All are
-    multiplied by the number of subjects, so the sum over sites divided by ``job_size`` is a weighted mean.
+    The vector holds the cross-entropy, the information term and the L2 penalty; a direction for the parameters
+    (the gradient, or the start minus the end of local training); and the buffers. ``job_size`` is the number of
+    subjects at all the job's sites, on which the penalty depends.
     """
     decay = flat.decay(job_size)
-    shrink = (decay * flat.parameters).double()
-    penalty = (shrink @ flat.parameters.double()).unsqueeze(0) * (len(subjects) / 2)
+    shrink = decay * flat.parameters
+    penalty = (shrink * flat.parameters).sum(0, keepdim=True, dtype=torch.float64) / 2
+    count = max(len(subjects), 1)
     if work.epochs:
         start = flat.parameters.clone()
-        losses = _train(flat, subjects, decay, start, work, noise)
-        direction = (start - flat.parameters).double() * len(subjects)
+        sums = _train(flat, subjects, decay, start, work, noise)
+        direction = start.sub_(flat.parameters)
     else:
         flat.gradient.zero_()
         batches = subjects.batches(work.batch_size)
         sums = [flat.model.add_gradient(batch.views, batch.labels, noise, bf16=work.bf16) for batch in batches]
-        losses = torch.stack(sums).sum(dim=0)
-        direction = torch.add(flat.gradient, shrink, alpha=len(subjects))
-    return torch.cat([losses, penalty, direction, flat.buffers.double() * len(subjects)])
+        direction = shrink.add_(flat.gradient, alpha=1 / count)
+    losses = sum(sums, penalty.new_zeros(2)) / (count * max(work.epochs, 1))
+    return torch.cat([losses, penalty, direction, flat.buffers])
 
 
 def local_optimizer(flat: FlatModel, learning_rate: float) -> torch.optim.Adam:
@@ -88,7 +89,7 @@ def batch_gradient(flat: FlatModel, batch: Subjects, decay: Tensor, noise: torch
 
 def _train(
     flat: FlatModel, subjects: Subjects, decay: Tensor, start: Tensor, work: LocalWork, noise: torch.Generator
-) -> Tensor:
+) -> list[Tensor]:
     optimizer = local_optimizer(flat, work.learning_rate)
     losses = []
     for _ in range(work.epochs):
@@ -97,7 +98,7 @@ def _train(
             if work.proximal:  # FedProx (Li et al. 2020): the gradient of mu / 2 * |w - w_global|^2.
                 flat.gradient.add_(flat.parameters - start, alpha=work.proximal)
             optimizer.step()
-    return torch.stack(losses).sum(dim=0) / work.epochs
+    return losses
 
 
 @torch.no_grad()

@@ -52,6 +52,19 @@ class Cohort(NamedTuple):
     labels: NDArray[np.bool_]
     exclusions: list[Exclusion]
 
+    def trainable(self, min_group: int) -> NDArray[np.bool_]:
+        """Flag the subjects whom the site may train on. Everyone is scored.
+
+        A site's gradient is close to the difference between its classes' means, so a lone patient's
+        connectome could be read from the difference between two folds' weights. A class is left out if one of
+        its k subjects would make up more of that difference, (1 - k / n) / k, than one of ``min_group`` does
+        of a plain mean.
+        """
+        size = len(self.labels)
+        own_class = np.where(self.labels, self.labels.sum(), size - self.labels.sum())
+        hidden: NDArray[np.bool_] = (size - own_class) * min_group <= own_class * size
+        return hidden if hidden.sum() >= min_group else np.zeros(size, bool)
+
 
 def select_cohort(store: Store, codes: LabelCodes, barred: Mapping[str, Exclusion]) -> Cohort:
     """Label a store's subjects, leaving out the IDs in ``barred`` and counting no scan twice."""

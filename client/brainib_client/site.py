@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike, NDArray
 from brainib_client.cohort import Cohort
 from brainib_client.engine import Engine
 from brainib_client.gate import ReleaseGate
+from brainib_client.store import Store
 from brainib_core.connectome.connectivity import hide_rare_edges, standardize
 from brainib_core.evaluation.counts import exact_tally, histogram
-from brainib_core.models.base import View
 from brainib_core.protocol.codes import Code, Refusal
-from brainib_core.protocol.requests import LOSSES, Count, Describe, Evaluate, Measure, Request, Train
+from brainib_core.protocol.requests import LOSSES, Describe, Evaluate, Measure, Request, Train
 from brainib_core.protocol.study import Study
 from brainib_core.seeds import derive_seed
 from brainib_core.training.local import LocalWork, Subjects, contribution, score
@@ -27,11 +27,12 @@ class Site:
         self._engine = engine
         # A gradient pass cuts its batches in this order, and IDs often follow the diagnosis.
         order = np.random.default_rng(derive_seed(study.seed, "order", name)).permutation(len(cohort.rows))
-        cohort = cohort._replace(rows=cohort.rows[order], labels=cohort.labels[order])
-        self._labels = cohort.labels
-        self._gate = ReleaseGate(name, study, cohort.labels, len(engine.model().state))
-        views = [self._load_view(cohort, index) for index in range(len(study.views))]
-        self._subjects = Subjects(views, torch.from_numpy(cohort.labels).float().to(engine.hardware.device))
+        trainable = cohort.trainable(study.min_group)[order]
+        rows, self._labels = cohort.rows[order], cohort.labels[order]
+        self._gate = ReleaseGate(name, study, self._labels, len(engine.model().state))
+        self._subjects = self._trainees = self._load(cohort.store, rows, self._labels)
+        if not trainable.all():  # Centred on their own: the others' mean would carry those who are left out.
+            self._trainees = self._load(cohort.store, rows[trainable], self._labels[trainable])
         training = study.training
         self._work = LocalWork(
             epochs=training.local_epochs,
@@ -47,14 +48,15 @@ class Site:
         request, weights = self._gate.admit(text, payload)
         return self._gate.release(request, self._compute(request, weights))
 
-    def _load_view(self, cohort: Cohort, index: int) -> View:
-        study = self._study
-        connectivity = cohort.store.connectivity(index)[cohort.rows]
-        hide_rare_edges(connectivity, study.min_group)
-        features = standardize(connectivity) if study.model.standardize else np.nan_to_num(connectivity)
-        model = self._engine.model().model
-        view = model.prepare(features, connectivity, study.regions[index], study.graphs.density)
-        return tuple(tensor.to(self._engine.hardware.device) for tensor in view)
+    def _load(self, store: Store, rows: NDArray[np.intp], labels: NDArray[np.bool_]) -> Subjects:
+        study, device, views = self._study, self._engine.hardware.device, []
+        for index, regions in enumerate(study.regions):
+            connectivity = store.connectivity(index)[rows]
+            hide_rare_edges(connectivity, study.min_group)
+            features = standardize(connectivity) if study.model.standardize else np.nan_to_num(connectivity)
+            view = self._engine.model().model.prepare(features, connectivity, regions, study.graphs.density)
+            views.append(tuple(tensor.to(device) for tensor in view))
+        return Subjects(views, torch.from_numpy(labels).float().to(device))
 
     def _compute(self, request: Request, weights: NDArray[np.float32]) -> ArrayLike:
         match request:
@@ -64,8 +66,6 @@ class Site:
                 return self._train(request, weights)
             case Evaluate():
                 return histogram(self._scores(weights), self._labels)
-            case Count():
-                return int(((self._scores(weights) > 0) == self._labels).sum())
             case Measure():
                 return exact_tally(self._scores(weights), self._labels)
 
@@ -77,7 +77,9 @@ class Site:
             seed = derive_seed(self._study.seed, "train", self.name, job.name, request.round)
             noise = torch.Generator(self._engine.hardware.device).manual_seed(seed)
             flat = self._engine.model(weights[index])
-            reply[index] = contribution(flat, self._subjects, job.subjects, self._work, noise).cpu().numpy()
+            mean = contribution(flat, self._trainees, job.subjects, self._work, noise).cpu().numpy()
+            # The site weighs as its declared size, so the reply does not tell how many were trained on.
+            np.multiply(mean, len(self._subjects), out=reply[index], dtype=np.float64)
 
         # The job that holds this site out keeps its zeros.
         self._engine.run(run_job, [index for index, job in enumerate(request.jobs) if job.held_out != self.name])

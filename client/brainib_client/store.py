@@ -3,6 +3,7 @@
 The store knows no label, so one store serves any study of the same views. Its arrays are memory-mapped.
 """
 
+import io
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -84,9 +85,9 @@ class Store:
         for index, view in enumerate(manifest.views):
             width = edge_count(view.regions)
             volumes = [np.empty((0, view.regions), np.float32), *(scans[index] for scans in series)]
-            np.save(path / f"timeseries-{index}.npy", np.concatenate(volumes))
+            _save(path / f"timeseries-{index}.npy", np.concatenate(volumes))
             matrix = np.array([scans[index] for scans in edges], np.float32).reshape(-1, width)
-            np.save(path / f"connectivity-{index}.npy", matrix)
+            _save(path / f"connectivity-{index}.npy", matrix)
         write_atomically(path / MANIFEST, manifest.model_dump_json())
         return cls(path)
 
@@ -124,3 +125,9 @@ class Store:
             return np.asarray(np.load(self.path / name, mmap_mode="r"))
         except (OSError, ValueError, EOFError) as error:
             raise BrainibError(f"{self.path / name} is damaged. Delete its folder and run again.") from error
+
+
+def _save(path: Path, array: NDArray[np.float32]) -> None:
+    content = io.BytesIO()
+    np.save(content, array)
+    write_atomically(path, content.getvalue())

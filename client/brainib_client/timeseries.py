@@ -17,6 +17,7 @@ MAX_BYTES = 250_000_000
 
 _MISSING = ("", "na", "NA", "n/a", "N/A", "#N/A", "nan", "NaN", "NAN", "-nan")
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _INDEX_NAMES = {"", "unnamed0", "index", "time", "times", "t", "tr", "volume", "vol", "timepoint", "frame"}
 # What pandas, R and MATLAB call columns that have no names, and the usual names of time points.
 _POSITION = re.compile(r"(|v|x|var|col|column|t|tr|time|vol|volume)\d+")
@@ -60,6 +61,31 @@ def _read_array(path: Path) -> Series:
 
 
 def _read_text(text: str) -> Series:
+    lines, sample = _tab_separated(text)
+    cells = sample.split("\t")
+    labels = sum(1 for _ in itertools.takewhile(lambda cell: not _is_value(cell), cells))  # Leading text columns.
+    start = next((at for at, line in enumerate(lines) if _is_data(line, labels, len(cells))), None)
+    if start is None:
+        raise ValueError("it holds no rows of numbers")
+    above, body = lines[:start], [line for line in lines[start:] if not _is_comment(line)]
+    if len(body) > 1 and _is_numeric_header(body[0], body[1], labels):
+        above.append(body.pop(0))
+    header = _header(above, len(cells))
+
+    row_names = [line.split("\t", labels)[:labels][-1] for line in body] if labels else []
+    values = _numbers([line.split("\t", labels)[-1] for line in body] if labels else body)
+    if not cells[-1].strip() and np.isnan(values[:, -1]).all() and (len(header) != len(cells) or not header[-1]):
+        values = values[:, :-1]  # Every line ends with a separator.
+        header = header[:-1] if header and not header[-1] else header
+    header = header[labels:] if len(header) == labels + values.shape[1] else header
+    first_name = header[0] if len(header) == values.shape[1] > 0 else None
+    if not labels and values.shape[1] > 1 and _is_index(values[:, 0], first_name):
+        header, values = header if first_name is None else header[1:], values[:, 1:]
+    return Series(values, _names(header, values.shape[1]), _names(row_names, len(values)))
+
+
+def _tab_separated(text: str) -> tuple[list[str], str]:
+    """Return the lines that are not empty, and a typical one, with tabs between cells and decimal points."""
     if "\0" in text:
         raise ValueError("it is not UTF-8 text. Save it as UTF-8")
     lines = [line for line in text.replace("\N{MINUS SIGN}", "-").splitlines() if line.strip(' \t,;|"')]
@@ -68,40 +94,22 @@ def _read_text(text: str) -> Series:
     # Commas are decimal where they do not separate cells, unless points are in use too.
     decimal_commas = "." not in sample and "," in sample and (separator != "," or '"' in sample)
 
-    def normalised(line: str) -> str:
-        if decimal_commas:
-            line = (
-                re.sub(r'"([-+]?\d*),(\d[\d eE+-]*)"', r"\1.\2", line) if separator == "," else line.replace(",", ".")
-            )
-        if separator == " ":
-            return "\t".join(line.split()).replace('"', "")
-        return line.replace(separator, "\t").replace('"', "")
+    def convert(line: str) -> str:
+        if decimal_commas and separator == ",":
+            line = re.sub(r'"([-+]?\d*),(\d[\deE+-]*)"', r"\1.\2", line)
+        elif decimal_commas:
+            line = line.replace(",", ".")
+        return ("\t".join(line.split()) if separator == " " else line.replace(separator, "\t")).replace('"', "")
 
-    lines = [normalised(line) for line in lines]
-    cells = normalised(sample).split("\t")
-    labels = sum(1 for _ in itertools.takewhile(lambda cell: not _is_value(cell), cells))
-    start = next((at for at, line in enumerate(lines) if _is_data(line, labels, len(cells))), None)
-    if start is None:
-        raise ValueError("it holds no rows of numbers")
-    body = [line for line in lines[start:] if not _is_comment(line)]
-    if len(body) > 1 and _is_numeric_header(body[0], body[1], labels):
-        start, body = start + 1, body[1:]
-    header = (
-        [name.strip() for name in lines[start - 1].lstrip("# \t" if _is_comment(lines[start - 1]) else "").split("\t")]
-        if start
-        else []
-    )
+    return [convert(line) for line in lines], convert(sample)
 
-    row_names = tuple(line.split("\t", labels)[labels - 1].strip() for line in body) if labels else None
-    values = _numbers([line.split("\t", labels)[-1] for line in body] if labels else body)
-    if not cells[-1].strip() and np.isnan(values[:, -1]).all() and (len(header) != len(cells) or not header[-1]):
-        values = values[:, :-1]  # Every line ends with a separator.
-        header = header[:-1] if header and not header[-1] else header
-    header = header[-values.shape[1] :] if len(header) == labels + values.shape[1] else header
-    named_index = len(header) == values.shape[1] and column_key(header[0]) in _INDEX_NAMES
-    if not labels and values.shape[1] > 1 and (named_index or _is_counter(values[:, 0])):
-        header, values = header[1:] if len(header) == values.shape[1] else header, values[:, 1:]
-    return Series(values, _names(header, values.shape[1]), _names(row_names or (), len(values)))
+
+def _header(above: list[str], width: int) -> list[str]:
+    """Return the cells of the line that best names the columns, among titles, comments and units."""
+    rows = [
+        [cell.strip() for cell in (line.lstrip("# \t") if _is_comment(line) else line).split("\t")] for line in above
+    ]
+    return max(reversed(rows), key=lambda row: (abs(len(row) - width) < 2, len(set(row))), default=[])
 
 
 def _separator(line: str) -> str:
@@ -114,7 +122,7 @@ def _separator(line: str) -> str:
 
 
 def _is_comment(line: str) -> bool:
-    return line.lstrip(' "').startswith("#") and not line.startswith("#N/A")
+    return line.lstrip(' "').startswith("#") and not _SPREADSHEET_ERROR.match(line)
 
 
 def _is_value(cell: str) -> bool:
@@ -137,9 +145,13 @@ def _is_numeric_header(first: str, second: str, labels: int) -> bool:
     return codes == sorted(codes) or not any(cell.strip("- ").isdecimal() for cell in second.split("\t")[1:])
 
 
-def _is_counter(column: NDArray[np.float64]) -> bool:
-    steps = np.diff(column)
-    return len(steps) > 1 and bool(steps[0] > 0) and bool(np.abs(steps - steps[0]).max() < 1e-3 * steps[0])
+def _is_index(column: NDArray[np.float64], name: str | None) -> bool:
+    """Recognise a column that counts the rows: it rises, and either evenly or under a name such as time."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        steps = np.diff(column)
+        if len(steps) < 2 or not (steps > 0).all():
+            return False
+        return (name is not None and column_key(name) in _INDEX_NAMES) or bool(np.ptp(steps) < 0.02 * steps[0])
 
 
 def _numbers(rows: list[str]) -> NDArray[np.float64]:
@@ -166,7 +178,7 @@ def _numbers(rows: list[str]) -> NDArray[np.float64]:
     return table.to_numpy().reshape(len(rows), width)
 
 
-def _names(cells: list[str] | Names, count: int) -> Names | None:
+def _names(cells: list[str], count: int) -> Names | None:
     """Return the names, unless they are too few, repeat, or only count positions."""
     names = tuple(column_key(cell) for cell in cells)
     if not len(names) == len(set(names)) == count:

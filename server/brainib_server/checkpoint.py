@@ -67,6 +67,6 @@ def load_checkpoint(path: Path) -> Checkpoint:
                 states.append(JobState(job, arrays.pop("weights"), converged, arrays.pop("losses"), arrays))
     except (SafetensorError, ValidationError) as error:
         raise BrainibError(
-            f"The checkpoint {path} is damaged, or a newer version wrote it. Add --overwrite to start again."
+            f"The checkpoint {path} is damaged, or a newer version wrote it. Delete it to start again."
         ) from error
     return Checkpoint(states, header.round, header.seconds)

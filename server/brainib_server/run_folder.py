@@ -1,8 +1,10 @@
 """A run's folder: where things lie, and who may write there."""
 
+import itertools
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -28,6 +30,7 @@ class RunFolder:
         self.checkpoint = path / "checkpoints" / "latest.safetensors"
         self.sites = path / "sites"
         self._identity = path / "run.json"
+        self._replaced = path / "replaced"
 
     def model(self, held_out: str | None = None) -> Path:
         """Return where the final model lies, or that of the fold without a site."""
@@ -36,13 +39,17 @@ class RunFolder:
         return self.path / "folds" / f"{safe_file_name(held_out)}.safetensors"
 
     @contextmanager
-    def claim(self, parts: dict[str, str], *, overwrite: bool) -> Iterator[None]:
+    def claim(self, parts: dict[str, str], inputs: Sequence[Path], *, overwrite: bool) -> Iterator[None]:
         """Hold the folder for the run that ``parts`` identify, keeping that run's earlier progress.
 
-        Another run's progress is removed only with ``overwrite``, and files that no run wrote never are.
+        Another run is displaced only with ``overwrite``. It then waits in ``replaced/`` until this one has
+        finished, so a mistake in the new command loses nothing.
         """
         if self.path.exists() and not self.path.is_dir():
             raise BrainibError(f"{self.path} is a file. Give --out a folder.")
+        for path, output in itertools.product(inputs, [*self._outputs(), self._replaced]):
+            if path.resolve().is_relative_to(output.resolve()):
+                raise BrainibError(f"The input {path} lies where the run writes. Choose another --out folder.")
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self.path / ".lock").acquire(blocking=False)
@@ -50,38 +57,48 @@ class RunFolder:
             raise BrainibError(f"Another run is using {self.path}. Wait, or choose another --out.") from None
         with lock:
             if not self._continues(parts, overwrite):
-                for output in self._outputs():
-                    shutil.rmtree(output) if output.is_dir() else output.unlink()
+                self._clear()
                 write_atomically(self._identity, _Identity(parts=parts).model_dump_json(indent=2))
             yield
+            if self.results.exists():
+                for aside in self._replaced.glob("run-*"):
+                    shutil.rmtree(aside)
+                with suppress(OSError):
+                    self._replaced.rmdir()
 
     def _outputs(self) -> list[Path]:
         # results.json goes first: a half-cleared folder must not look finished.
-        paths = (
-            self.results,
-            self.checkpoint.parent,
-            self.model(),
-            self.path / "folds",
-            self.study,
-            self.sites,
-        )
+        paths = (self.results, self.checkpoint.parent, self.model(), self.path / "folds", self.study, self.sites)
         return [path for path in paths if path.exists()]
+
+    def _has_progress(self) -> bool:
+        return any(path.exists() for path in (self.results, self.checkpoint, self.model()))
+
+    def _clear(self) -> None:
+        if self._has_progress():
+            self._replaced.mkdir(exist_ok=True)
+            aside = Path(tempfile.mkdtemp(prefix="run-", dir=self._replaced))
+            shutil.copy(self._identity, aside)
+            for output in self._outputs():
+                output.rename(aside / output.name)
+        for output in self._outputs():  # What a run that failed before round 1 left.
+            shutil.rmtree(output) if output.is_dir() else output.unlink()
 
     def _continues(self, parts: dict[str, str], overwrite: bool) -> bool:
         try:
             before = _Identity.model_validate_json(self._identity.read_bytes()).parts
         except (FileNotFoundError, ValidationError):
-            if foreign := [path.name for path in (*self._outputs(), self._identity) if path.exists()]:
+            if foreign := [path.name for path in (*self._outputs(), self._identity, self._replaced) if path.exists()]:
                 raise BrainibError(
                     f"{self.path} holds {listed(foreign)}, but no run of this version. Choose another --out folder."
                 ) from None
             return False
-        if overwrite or not (self.results.exists() or self.checkpoint.exists()):
-            return False
-        if changed := [name for name in parts if parts[name] != before.get(name)]:
+        changed = [name for name in parts if parts[name] != before.get(name)]
+        if changed and self._has_progress() and not overwrite:
             state = "a finished" if self.results.exists() else "an unfinished"
             raise BrainibError(
                 f"{self.path} holds {state} run with different {' and '.join(changed)}. "
                 "Choose another --out folder, or add --overwrite to replace that run."
             )
-        return True
+        # An interrupted run goes on even under overwrite, since the same command must resume it.
+        return self._has_progress() and not changed and not (overwrite and self.results.exists())
