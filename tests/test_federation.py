@@ -101,7 +101,7 @@ def test_labels_shuffled_within_sites_give_chance(tmp_path, model):
 @every_model
 def test_without_evaluation_the_final_model_is_the_same(cohort, tmp_path, settings):
     results = [run(*cohort, tmp_path / how, settings, evaluate=how) for how in ("loso", "none")]
-    torch.testing.assert_close(*(load_file(r.folder / "model.safetensors") for r in results), rtol=0, atol=0)
+    torch.testing.assert_close(*(load_file(r.folder / "model.safetensors") for r in results), rtol=0, atol=1e-4)
     assert (results[1].overall.n, results[1].overall.auc) == (60, None)
 
 

@@ -15,6 +15,7 @@ from brainib_core.models.pooling import Pool
 from brainib_core.models.settings import BrainIBSettings, LinearSettings, PaperSettings
 from brainib_core.protocol.study import Recipe
 from brainib_core.training.flat import FlatModel
+from brainib_core.training.local import LocalWork, Subjects, contribution
 from helpers import model_and_batch, noise
 
 PAPER = PaperSettings(layers=2, hidden=16, pooled=4)
@@ -137,8 +138,11 @@ def test_bf16_gives_nearly_the_same_gradient(settings):
     assert torch.cosine_similarity(exact, rounded, dim=0) > 0.98
 
 
-def test_the_linear_closed_form_is_autograds_gradient():
+def test_the_linear_closed_form_for_many_jobs_is_autograds_for_each():
     model, views, labels = model_and_batch(LinearSettings())
-    loss = torch.nn.functional.binary_cross_entropy_with_logits(model(views).logits, labels, reduction="sum")
-    expected = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
-    torch.testing.assert_close(gradient(model, views, labels)[1], expected)
+    flat, sizes, work = FlatModel(model), [20, 50, 900], LocalWork(0, 32, 0, 0, False)
+    states = torch.randn(3, len(flat.state), generator=noise())
+    for state, size, together in zip(states, sizes, model.contributions(states, views, labels, sizes), strict=True):
+        flat.state.copy_(state)
+        alone = contribution(flat, Subjects(views, labels), size, work, noise())
+        torch.testing.assert_close(together, alone, atol=1e-5, rtol=1e-5)

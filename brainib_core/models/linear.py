@@ -42,15 +42,18 @@ class Linear(Model):
     def decay(self, parameter: str, subjects: int) -> float:
         return len(self.weight) / (self.settings.prior_variance * subjects) if parameter == "weight" else 0.0
 
-    @torch.no_grad()
-    def add_gradient(self, views: Sequence[View], labels: Tensor, noise: torch.Generator, *, bf16: bool) -> Tensor:
-        """The closed form, in float32 whatever the hardware: the solver needs exact gradients."""
-        logits, information = self.forward(views)
-        residual = logits.sigmoid() - labels
-        assert self.weight.grad is not None
-        assert self.bias.grad is not None
-        for (edges,), gradient in zip(views, self.weight.grad.split(self.edges), strict=True):
-            gradient.addmv_(edges.T, residual)
-        self.bias.grad += residual.sum()
-        error = functional.binary_cross_entropy_with_logits(logits.double(), labels.double(), reduction="sum")
-        return torch.stack([error, information.double()])
+    def contributions(self, states: Tensor, views: Sequence[View], labels: Tensor, job_sizes: Sequence[int]) -> Tensor:
+        """Return ``training.local.contribution``'s gradient pass for many jobs' weights [J, P] in two products.
+
+        It is in float32 whatever the hardware, because the solver needs exact gradients.
+        """
+        weights, logits, count = states[:, :-1], states[:, -1:], max(len(labels), 1)
+        for (edges,), part in zip(views, weights.split(self.edges, dim=1), strict=True):
+            logits = logits + part @ edges.T
+        error = functional.softplus(logits.double() * (1 - 2 * labels)).sum(dim=1, keepdim=True) / count
+        residual = (logits.sigmoid() - labels) / count
+        shrink = weights * weights.new_tensor([[self.decay("weight", size)] for size in job_sizes])
+        penalty = (shrink * weights).sum(dim=1, keepdim=True, dtype=torch.float64) / 2
+        for (edges,), part in zip(views, shrink.split(self.edges, dim=1), strict=True):
+            part.addmm_(residual, edges)
+        return torch.cat([error, torch.zeros_like(error), penalty, shrink, residual.sum(dim=1, keepdim=True)], dim=1)

@@ -23,12 +23,12 @@ class Subjects:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def batches(self, size: int | None, noise: torch.Generator | None = None) -> Iterator["Subjects"]:
+    def batches(self, size: int, noise: torch.Generator | None = None) -> Iterator["Subjects"]:
         """Yield batches of at most ``size``, as equal as possible so that none is tiny.
 
         They are shuffled by ``noise``. Without it they are slices, which copy nothing.
         """
-        count = -(-len(self) // size) if size else min(len(self), 1)
+        count = -(-len(self) // size)
         if count < 2:
             yield from [self] * count
             return
@@ -43,7 +43,7 @@ class LocalWork:
     """What to do in a round. With ``epochs`` of 0 it is a single gradient pass."""
 
     epochs: int
-    batch_size: int | None
+    batch_size: int
     learning_rate: float
     proximal: float
     bf16: bool

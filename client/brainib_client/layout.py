@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -119,11 +120,13 @@ def _smoother_across(sample: Sequence[Series]) -> bool:
     return 2 * sum(down > 3 * across for down, across in roughness) > len(sample)
 
 
+@cache
 def _atlas_orders(atlas: str | None) -> list[Names]:
     table = region_table(atlas) if atlas else ({},)
     return [tuple(column_key(row[key]) for row in table) for key in ("code", "name") if key in table[0]]
 
 
+@lru_cache(maxsize=16)
 def _numbered_order(names: Names) -> Names:
     """Return names like ROI_2, ROI_1 in the order of their numbers, and nothing for any other names."""
     parts = [re.fullmatch(r"(\D*)(\d{1,9})", name) for name in names]

@@ -10,6 +10,7 @@ from brainib_client.gate import ReleaseGate
 from brainib_client.store import Store
 from brainib_core.connectome.connectivity import hide_rare_edges, standardize
 from brainib_core.evaluation.counts import exact_tally, histogram
+from brainib_core.models.linear import Linear
 from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.requests import LOSSES, Describe, Evaluate, Measure, Request, Train
 from brainib_core.protocol.study import Study
@@ -36,8 +37,7 @@ class Site:
         training = study.training
         self._work = LocalWork(
             epochs=training.local_epochs,
-            # Batches mean nothing to the linear model's gradient, and cutting them would only copy data.
-            batch_size=training.batch_size if training.local_epochs or study.model.name != "linear" else None,
+            batch_size=training.batch_size,
             learning_rate=training.learning_rate,
             proximal=training.proximal,
             bf16=engine.hardware.bf16,
@@ -70,19 +70,31 @@ class Site:
                 return exact_tally(self._scores(weights), self._labels)
 
     def _train(self, request: Train, weights: NDArray[np.float32]) -> NDArray[np.float64]:
+        engine, trainees = self._engine, self._trainees
+        # The job that holds this site out keeps its zeros.
+        rows = [row for row, job in enumerate(request.jobs) if job.held_out != self.name]
         reply = np.zeros((len(weights), LOSSES + weights.shape[1]))
 
-        def run_job(index: int) -> None:
-            job = request.jobs[index]
+        def run_job(row: int) -> None:
+            job = request.jobs[row]
             seed = derive_seed(self._study.seed, "train", self.name, job.name, request.round)
-            noise = torch.Generator(self._engine.hardware.device).manual_seed(seed)
-            flat = self._engine.model(weights[index])
-            mean = contribution(flat, self._trainees, job.subjects, self._work, noise).cpu().numpy()
-            # The site weighs as its declared size, so the reply does not tell how many were trained on.
-            np.multiply(mean, len(self._subjects), out=reply[index], dtype=np.float64)
+            noise = torch.Generator(engine.hardware.device).manual_seed(seed)
+            reply[row] = (
+                contribution(engine.model(weights[row]), trainees, job.subjects, self._work, noise).cpu().numpy()
+            )
 
-        # The job that holds this site out keeps its zeros.
-        self._engine.run(run_job, [index for index, job in enumerate(request.jobs) if job.held_out != self.name])
+        def run_together(rows: list[int]) -> None:
+            model, states = engine.model().model, torch.from_numpy(weights[rows]).to(engine.hardware.device)
+            assert isinstance(model, Linear)
+            sizes = [request.jobs[row].subjects for row in rows]
+            reply[rows] = model.contributions(states, trainees.views, trainees.labels, sizes).cpu().numpy()
+
+        if rows and self._study.model.name == "linear" and not self._work.epochs:
+            engine.run(run_together, [rows])
+        else:
+            engine.run(run_job, rows)
+        # The site weighs as its declared size, so the reply does not tell how many were trained on.
+        reply *= len(self._subjects)
         return reply
 
     def _scores(self, weights: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -3,7 +3,6 @@
 The store knows no label, so one store serves any study of the same views. Its arrays are memory-mapped.
 """
 
-import io
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from brainib_client.exclusions import Exclusion
 from brainib_core.connectome.connectivity import edge_count
 from brainib_core.errors import BrainibError
-from brainib_core.files import write_atomically
+from brainib_core.files import replacing, write_atomically
 from brainib_core.protocol.study import Graphs, View
 
 if TYPE_CHECKING:
@@ -128,6 +127,5 @@ class Store:
 
 
 def _save(path: Path, array: NDArray[np.float32]) -> None:
-    content = io.BytesIO()
-    np.save(content, array)
-    write_atomically(path, content.getvalue())
+    with replacing(path) as partial:
+        np.save(partial, array)

@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import charset_normalizer
@@ -21,6 +22,7 @@ _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-9999", "-999", "[]", ".", 
 Row = dict[str, str]
 
 
+@lru_cache(maxsize=8_192)  # Every scan repeats the same region names.
 def column_key(name: str) -> str:
     """Reduce a column's name to what identifies it: ``Subject ID`` and ``subject_id`` are one name."""
     return "".join(filter(str.isalnum, name.casefold()))

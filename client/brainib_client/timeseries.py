@@ -41,7 +41,7 @@ def read_series(path: Path) -> Series:
         if path.suffix.casefold() == ".npy":
             series = _read_array(path)
         else:
-            series = _read_text(path.read_text(encoding="utf-8-sig", errors="replace"))
+            series = _read_text(path.read_bytes().decode("utf-8-sig", errors="replace"))
         values = series.values
         if min(values.shape) < 2:
             raise ValueError(f"it holds {len(values)} x {values.shape[1]} values, not a time series per region")

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import save_file
 
 from brainib_core.errors import BrainibError
-from brainib_core.files import write_atomically
+from brainib_core.files import replacing
 from brainib_core.protocol.requests import LOSSES, Job
 from brainib_server.strategies.base import Memory, Vector
 
@@ -53,7 +53,8 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     jobs = [(state.job, state.converged, list(state.memory)) for state in checkpoint.jobs]
     header = _Header(round=checkpoint.round, seconds=checkpoint.seconds, jobs=jobs)
     path.parent.mkdir(exist_ok=True)
-    write_atomically(path, save(arrays, {"brainib": header.model_dump_json()}))
+    with replacing(path) as partial:
+        save_file(arrays, partial, {"brainib": header.model_dump_json()})
 
 
 def load_checkpoint(path: Path) -> Checkpoint:

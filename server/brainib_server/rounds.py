@@ -46,16 +46,19 @@ def train(
     strategy = STRATEGIES[study.training.strategy](study.training, sizes)
     job_bytes = 8 * (LOSSES + len(checkpoint.jobs[0].weights))
     per_chunk = max(1, int(study.protocol.chunk_megabytes * 1e6 // job_bytes))
+    chunks = [checkpoint.jobs[at : at + per_chunk] for at in range(0, len(checkpoint.jobs), per_chunk)]
     for round_ in range(checkpoint.round + 1, study.training.rounds + 1):
-        active = [state for state in checkpoint.jobs if not state.converged]
+        # A converged job stays in its chunk: the shape of a site's products, and with it their rounding, must
+        # not tell one fold when another, which saw its held-out labels, stopped.
+        active = [chunk for chunk in chunks if not all(state.converged for state in chunk)]
         if not active:
             return
-        for first in range(0, len(active), per_chunk):
-            chunk = active[first : first + per_chunk]
+        for chunk in active:
             request = Train(study=study.digest(), round=round_, jobs=tuple(state.job for state in chunk))
             totals = federation.total(dict.fromkeys(roster, Question(request, weights_of(chunk))))
             for state, total in zip(chunk, totals.reshape(len(chunk), -1), strict=True):
-                _update(state, total / state.job.subjects, strategy, round_)
+                if not state.converged:
+                    _update(state, total / state.job.subjects, strategy, round_)
         checkpoint.round = round_
         yield round_
 
