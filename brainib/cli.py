@@ -41,6 +41,9 @@ def _plain_errors() -> Iterator[None]:
         advice = ". Check the path, its permissions and the free space." if isinstance(error, OSError) else ""
         print(printable(f"Error: {error}{advice}"), file=sys.stderr)
         raise typer.Exit(1) from None
+    except MemoryError:
+        print("Error: out of memory. Try fewer --workers, or an atlas with fewer regions.", file=sys.stderr)
+        raise typer.Exit(1) from None
     except KeyboardInterrupt:
         print("Interrupted. Run the same command to resume.", file=sys.stderr)
         raise typer.Exit(130) from None

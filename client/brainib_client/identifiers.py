@@ -32,16 +32,17 @@ def natural_order(key: Key) -> list[tuple[int, str]]:
 def keys_in(name: str, known: Container[Key]) -> set[Key]:
     """Return the known subjects that a file or folder name could mean.
 
-    Only whole words match, so 12 is not in 112. A word marked ``sub-`` is the only place that is searched,
-    and a match inside a longer one does not count.
+    Only whole words match, so 12 is not in 112. Where the name has ``sub``, the match must include it.
+    A match inside a longer one does not count.
     """
     words = [_runs(word) for word in re.findall(r"[^\W_]+", name)]
     marked = [at for at, word in enumerate(words) if word and word[0] in _PREFIXES and words[at:] != [word[:1]]]
-    unmarked = [at for at in range(len(words)) if not at or "".join(words[at - 1]) not in _OTHER_ENTITIES]
     spans = {
         (start, stop): key
-        for start in marked or unmarked
+        for start in range(len(words))
+        if not start or start in marked or "".join(words[start - 1]) not in _OTHER_ENTITIES
         for stop in range(start + 1, len(words) + 1)
+        if not marked or any(start <= at < stop for at in marked)
         if (key := _without_prefix(sum(words[start:stop], ()))) in known
     }
     return {
