@@ -49,8 +49,10 @@ def test_flipping_a_sites_labels_leaves_its_fold_bit_identical(cohort, tmp_path,
 
 
 @every_model
-def test_the_result_does_not_depend_on_the_number_of_workers(cohort, tmp_path, settings):
-    outcomes = [outcome(run(*cohort, tmp_path / str(n), settings, workers=n).folder) for n in (1, 2, 5)]
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_the_result_does_not_depend_on_the_number_of_workers(cohort, tmp_path, settings, precision):
+    runs = (run(*cohort, tmp_path / str(n), settings, workers=n, precision=precision) for n in (1, 2, 5))
+    outcomes = [outcome(results.folder) for results in runs]
     assert outcomes[0] == outcomes[1] == outcomes[2]
 
 

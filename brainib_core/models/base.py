@@ -58,7 +58,8 @@ class Model(nn.Module, ABC):
 
         Returns the cross-entropy and the information term, likewise summed over the subjects.
         """
-        with torch.autocast(labels.device.type, torch.bfloat16, enabled=bf16):
+        # Threads share autocast's cache of cast weights and clear it under each other, which changes the rounding.
+        with torch.autocast(labels.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
             logits, information = self(views, noise)
         error = functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
         information = information * len(labels)
