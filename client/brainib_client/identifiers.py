@@ -7,7 +7,7 @@ Key = tuple[str, ...]
 
 _PREFIXES = ("sub", "subj", "subject")
 # What follows one of these words in a file name is not a subject.
-_OTHER_ENTITIES = {"ses", "session", "run", "task", "acq", "atlas", "seg", "res", "echo", "rois", "desc"}
+_OTHER_ENTITIES = {"site", "ses", "session", "run", "task", "acq", "atlas", "seg", "res", "echo", "rois", "desc"}
 
 
 def _runs(text: str) -> Key:

@@ -44,6 +44,8 @@ class Joined(NamedTuple):
 
 def find_views(folders: Sequence[Path], skip: Sequence[Path]) -> list[ScanFiles]:
     """Return a view for each folder, or for each task if its file names carry ``task-X``."""
+    if not folders:
+        raise BrainibError("No folder of scans was given. Give one with --scans.")
     views: list[ScanFiles] = []
     for folder in folders:
         if not folder.is_dir():
@@ -140,7 +142,9 @@ def _files_by_person(
 
 
 def _names_site(path: str, site: str, subject: Key) -> bool:
-    return subject_key(site) != subject and bool(keys_in(re.sub(r"(?i)sub", " ", path), {subject_key(site)}))
+    """Say whether a path has the site's name in it, with or without the word "site" before it."""
+    spellings = (re.sub(marks, " ", path, flags=re.IGNORECASE) for marks in ("sub", "sub|site"))
+    return subject_key(site) != subject and any(keys_in(text, {subject_key(site)}) for text in spellings)
 
 
 def _problem(person: Participant, views: Sequence[ScanFiles], files: list[list[Path]]) -> Exclusion | None:
