@@ -79,9 +79,8 @@ class Site:
             job = request.jobs[row]
             seed = derive_seed(self._study.seed, "train", self.name, job.name, request.round)
             noise = torch.Generator(engine.hardware.device).manual_seed(seed)
-            reply[row] = (
-                contribution(engine.model(weights[row]), trainees, job.subjects, self._work, noise).cpu().numpy()
-            )
+            means = contribution(engine.model(weights[row]), trainees, job.subjects, self._work, noise)
+            reply[row] = means.cpu().numpy()
 
         def run_together(rows: list[int]) -> None:
             model, states = engine.model().model, torch.from_numpy(weights[rows]).to(engine.hardware.device)
