@@ -40,7 +40,7 @@ class _Aggregate(torch.autograd.Function):
         return (
             (adjacency.mT @ gradient).addcmul_(gradient, keep) if for_nodes else None,
             gradient @ nodes.mT if for_adjacency else None,
-            gradient.flatten() @ nodes.flatten(),
+            (gradient * nodes).sum(),  # A dot product takes ten times as long in bf16.
         )
 
 
