@@ -26,22 +26,23 @@ class BatchNorm(nn.Module):
 
 
 class _Aggregate(torch.autograd.Function):
-    """keep * h + A h. Left to autograd, the first term alone takes three times the passes over memory."""
+    """(keep I + A) h. Left to autograd, the first term alone takes three times the passes over memory."""
 
     @staticmethod
     def forward(ctx: Any, nodes: Tensor, adjacency: Tensor, keep: Tensor) -> Tensor:
-        ctx.save_for_backward(nodes, adjacency, keep)
-        return (adjacency @ nodes).addcmul_(nodes, keep)
+        looped = adjacency.clone()
+        looped.diagonal(dim1=1, dim2=2).add_(keep)
+        ctx.save_for_backward(nodes, looped)
+        return looped @ nodes
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor]:
-        nodes, adjacency, keep = ctx.saved_tensors
-        for_nodes, for_adjacency, _ = ctx.needs_input_grad
-        return (
-            (adjacency.mT @ gradient).addcmul_(gradient, keep) if for_nodes else None,
-            gradient @ nodes.mT if for_adjacency else None,
-            (gradient * nodes).sum(),  # A dot product takes ten times as long in bf16.
-        )
+        nodes, looped = ctx.saved_tensors
+        for_nodes = looped.mT @ gradient if ctx.needs_input_grad[0] else None
+        if not ctx.needs_input_grad[1]:
+            return for_nodes, None, (gradient * nodes).sum()  # A dot product takes ten times as long in bf16.
+        for_adjacency = gradient @ nodes.mT
+        return for_nodes, for_adjacency, for_adjacency.diagonal(dim1=1, dim2=2).sum()
 
 
 class SumLayer(nn.Module):
