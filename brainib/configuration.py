@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import tomli_w
-from pydantic import BeforeValidator, ValidationError, field_validator
+from pydantic import BeforeValidator, field_validator
 
 from brainib_client.layout import Layout
 from brainib_core.connectome.regions import atlas_name
+from brainib_core.documents import overlay, read_toml, validate
 from brainib_core.errors import BrainibError, listed
 from brainib_core.protocol.study import Label, Recipe, Strict, Study, View
-
-_MAX_STUDY_BYTES = 1_000_000
 
 
 def _as_codes(given: object) -> list[str]:
@@ -74,7 +73,7 @@ def configure(study: Path | None, flags: dict[str, Any]) -> Configuration:
 
     ``flags`` is shaped like a study file, with None for a flag that was not given.
     """
-    given = _read_toml(study) if study else {}
+    given = read_toml(study, "study file") if study else {}
     in_file, flagged = given.get("model"), flags["model"]["name"]
     if isinstance(in_file, str):  # model = "linear" for [model] name = "linear"
         in_file = given["model"] = {"name": in_file}
@@ -82,14 +81,8 @@ def configure(study: Path | None, flags: dict[str, Any]) -> Configuration:
         raise BrainibError(f"{study} has the settings of {in_file['name']}, but --model is {flagged}. Drop one.")
     if any(flags["data"].get(name) is not None for name in ("label", "positive", "negative")) and "views" in given:
         given.pop("label", None)  # A run's study.toml names the classes of its own mapping, not of this one.
-    given = _overlay(given, flags)
-    if isinstance(given["data"], dict) and (preset := given["data"].get("preset")):
-        given["data"] = _overlay(_preset(str(preset)), given["data"])
-    try:
-        parsed = _StudyFile.model_validate(given)
-    except ValidationError as error:
-        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
-        raise BrainibError(f"These settings are wrong (see docs/settings.md):{problems}") from None
+    given = overlay(given, flags)
+    parsed = validate(_StudyFile, given | {"data": with_preset(given["data"])})
     recipe = {name: value for name, value in given.items() if name in Recipe.model_fields}
     return Configuration(recipe, parsed.data, parsed.label, parsed.views)
 
@@ -100,14 +93,9 @@ def study_toml(study: Study, data: DataSettings) -> str:
     return tomli_w.dumps(settings | {"data": data.model_dump(exclude_defaults=True)})
 
 
-def _overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in top.items():
-        if not isinstance(value, dict):
-            merged |= {} if value is None else {key: value}
-        elif isinstance(merged.get(key, {}), dict):  # Otherwise validation will name the wrong type.
-            merged[key] = _overlay(merged.get(key, {}), value)
-    return merged
+def with_preset(data: object) -> object:
+    """Put a ``[data]`` table on top of the preset that it names."""
+    return overlay(_preset(str(data["preset"])), data) if isinstance(data, dict) and data.get("preset") else data
 
 
 def _preset(name: str) -> dict[str, Any]:
@@ -115,27 +103,3 @@ def _preset(name: str) -> dict[str, Any]:
     if name.casefold() not in presets:
         raise BrainibError(f"Unknown preset {name!r}. Choose {listed(sorted(presets))}, or name the columns.")
     return tomllib.loads(presets[name.casefold()].read_text(encoding="utf-8"))
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise BrainibError(f"There is no study file at {path}. Check --study.")
-    if path.stat().st_size > _MAX_STUDY_BYTES:
-        raise BrainibError(f"{path} is larger than {_MAX_STUDY_BYTES:,} bytes, so it is no study file.")
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise BrainibError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BrainibError(f"{path} is not valid TOML: {error}. Correct that line.") from None
-
-
-def _describe(problem: Any) -> str:
-    place = list(map(str, problem["loc"]))
-    if place[:1] == ["model"]:
-        del place[1:2]  # pydantic inserts the model's name.
-    unknown = problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
-    message = "there is no such setting" if unknown else problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "union_tag_invalid":
-        message = f"{problem['ctx']['tag']!r} is not one of {problem['ctx']['expected_tags']}"
-    return f"{'.'.join(place) or 'study'}: {message}"

@@ -25,6 +25,7 @@ from brainib_client.exclusions import Exclusion
 from brainib_core.errors import listed
 from brainib_core.evaluation.metrics import Metrics
 from brainib_core.protocol.study import Study
+from brainib_server.checkpoint import Checkpoint
 from brainib_server.results import RunResults
 
 _COLUMNS = {
@@ -95,6 +96,23 @@ class Display:
         with bar:
             yield update
 
+    @contextmanager
+    def rounds(self, study: Study, sites: int, *, resuming: bool) -> Iterator[Callable[[Checkpoint], None]]:
+        """Show the training's progress, and yield the function to call with each checkpoint."""
+        solver = study.training.strategy == "lbfgs"
+        # The solver stops when it has converged, so its rounds say nothing about the time left.
+        title, total = ("Converged", sites + 1) if solver else ("Round", study.training.rounds)
+        with self.progress(title, total) as update:
+
+            def on_round(checkpoint: Checkpoint) -> None:
+                nonlocal resuming
+                if resuming:
+                    self.say(f"Resuming after round {checkpoint.round}.")
+                    resuming = False
+                update(total - sum(not job.converged for job in checkpoint.jobs) if solver else checkpoint.round)
+
+            yield on_round
+
     def cohort(
         self,
         study: Study,
@@ -115,11 +133,15 @@ class Display:
             self.say(
                 f"{gaps} of them have flat or missing regions, whose edges count as missing ({folder}/quality.csv)."
             )
+        self.exclusions([case for _, case in exclusions], folder)
+
+    def exclusions(self, exclusions: Sequence[Exclusion], folder: Path | None) -> None:
+        """Count the exclusions by reason. ``folder`` has their full list."""
         by_reason = defaultdict(list)
-        for _, case in exclusions:
+        for case in exclusions:
             by_reason[case.reason].append(case)
         if by_reason:
-            self.say(f"Left out ({folder}/exclusions.csv):")
+            self.say(f"Left out ({folder}/exclusions.csv):" if folder else "Left out:")
         for reason, cases in by_reason.items():
             names = listed((case.subject or case.detail for case in cases), 3)
             example = f" ({cases[0].detail})" if cases[0].subject else ""

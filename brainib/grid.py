@@ -5,23 +5,19 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Self
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Message
 from flwr.clientapp import ClientApp
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.proto.node_pb2 import NodeInfo
-from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
+
+from brainib_server.grid import PollingGrid
 
 _RUN_ID = 1
 
 
-def new_context(node_id: int = SUPERLINK_NODE_ID) -> Context:
-    """Return the context of the coordinator, or of a node."""
-    return Context(run_id=_RUN_ID, node_id=node_id, node_config={}, state=RecordDict(), run_config={})
-
-
-class LocalGrid(Grid):
+class LocalGrid(PollingGrid):
     """Flower's simulation without Ray's start-up and serialisation.
 
     ``parallel`` sites are at work at once. Their threads only hand jobs to the sites' engine, so with more
@@ -32,7 +28,7 @@ class LocalGrid(Grid):
         TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = _RUN_ID, 1, SUPERLINK_NODE_ID
         self._run = Run.create_empty(_RUN_ID)
         self._names = dict(enumerate(apps, start=SUPERLINK_NODE_ID + 1))
-        self._nodes = {node: (apps[name], new_context(node)) for node, name in self._names.items()}
+        self._nodes = {node: (apps[name], self.context(node)) for node, name in self._names.items()}
         self._pool = ThreadPoolExecutor(parallel, "brainib-site")
         self._pending: dict[str, Future[Message]] = {}
         self._message_ids = map(str, itertools.count(1))
@@ -43,25 +39,9 @@ class LocalGrid(Grid):
     def __exit__(self, *exception: object) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def set_run(self, run: Run) -> None:
-        self._run = run
-
     @property
     def run(self) -> Run:
         return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
-
-    def get_node_ids(self) -> Iterable[int]:
-        return list(self._names)
 
     def get_nodes(self) -> Iterable[NodeInfo]:
         return [NodeInfo(node_id=node, name=name) for node, name in self._names.items()]
@@ -77,11 +57,6 @@ class LocalGrid(Grid):
         return pushed
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        """Return the replies that are ready, waiting a moment for one so that polling costs nothing."""
         waiting = {self._pending[message_id]: message_id for message_id in message_ids}
-        ready, _ = wait(waiting, timeout=0.2, return_when=FIRST_COMPLETED)
+        ready, _ = wait(waiting, timeout=self.PATIENCE_SECONDS, return_when=FIRST_COMPLETED)
         return [self._pending.pop(waiting[future]).result() for future in ready]
-
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:
-        futures = [self._pending.pop(message_id) for message_id in self.push_messages(messages)]
-        return [future.result() for future in wait(futures, timeout).done]

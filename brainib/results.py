@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from brainib.site_folders import EXCLUSIONS
+from brainib_client.lists import EXCLUSIONS
 from brainib_core.errors import BrainibError
 from brainib_server.results import read_results
 from brainib_server.run_folder import RunFolder
@@ -53,6 +53,8 @@ class Results:
     @property
     def exclusions(self) -> pd.DataFrame:
         """Every subject, row or file that was left out, with the reason. Subject-level: do not share."""
+        if not self._paths.sites.exists():
+            raise BrainibError("This run has no list of exclusions. In a deployment each site keeps its own.")
         return pd.read_csv(self._paths.sites / EXCLUSIONS, dtype=str, keep_default_na=False)
 
     def __repr__(self) -> str:

@@ -3,20 +3,17 @@
 import hashlib
 import itertools
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Sequence
+from concurrent.futures import Executor
 from importlib.metadata import version
 from pathlib import Path
-
-from threadpoolctl import threadpool_limits
 
 from brainib.configuration import configure, study_toml
 from brainib.consortium import Consortium, gather
 from brainib.display import Display
-from brainib.grid import LocalGrid, new_context
+from brainib.grid import LocalGrid
 from brainib.results import Results
-from brainib.site_folders import prepare_sites, write_lists
+from brainib.site_folders import list_exclusions, prepare_sites
 from brainib_client.app import create_client_app
 from brainib_client.cohort import Cohort
 from brainib_client.engine import Engine
@@ -25,9 +22,9 @@ from brainib_client.site import Site
 from brainib_core.errors import BrainibError
 from brainib_core.files import write_atomically
 from brainib_core.protocol.study import Study
+from brainib_core.threads import steady_pool
 from brainib_core.training.hardware import DeviceChoice, Hardware, PrecisionChoice, choose_hardware
 from brainib_server.app import create_server_app
-from brainib_server.checkpoint import Checkpoint
 from brainib_server.run_folder import RunFolder
 
 Codes = str | int | Sequence[str | int]
@@ -122,8 +119,7 @@ def simulate(
     folders = [Path(scans)] if isinstance(scans, str | Path) else [Path(path) for path in scans]
     consortium = gather(folders, Path(participants), folder.path, configuration)
     settings = study_toml(consortium.study, configuration.data)
-    # Like PyTorch's, numpy's sums can change with its thread count.
-    with threadpool_limits(1, "blas"), _readers(workers) as pool:
+    with steady_pool(workers) as pool:
         identity = {
             "settings": hashlib.sha256(settings.encode()).hexdigest(),
             "data": consortium.data_digest(pool),
@@ -142,20 +138,11 @@ def simulate(
     return results
 
 
-@contextmanager
-def _readers(workers: int | None) -> Iterator[Executor]:
-    pool = ThreadPoolExecutor(choose_hardware("cpu", workers=workers).workers)
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
 def _prepare(consortium: Consortium, folder: RunFolder, pool: Executor, display: Display) -> dict[str, Cohort]:
     study, done = consortium.study, itertools.count(1)
     with display.progress("Reading scans", sum(map(len, consortium.sites.values()))) as update:
         cohorts = prepare_sites(folder.sites, consortium, pool, lambda: update(next(done)))
-    display.cohort(study, cohorts, write_lists(folder.sites, consortium, cohorts), folder.sites)
+    display.cohort(study, cohorts, list_exclusions(folder.sites, consortium, cohorts), folder.sites)
     if any(len(cohort.rows) >= study.min_group for cohort in cohorts.values()):
         trained = (cohort.labels[cohort.trainable(study.min_group)] for cohort in cohorts.values())
         if len({bool(label) for labels in trained for label in labels}) < 2:
@@ -177,18 +164,11 @@ def _federate(
     display.say(
         f"Training {study.model.name} with {study.training.strategy} ({hardware}, workers: {hardware.workers})."
     )
-    resuming, solver = folder.checkpoint.exists(), study.training.strategy == "lbfgs"
-    # The solver stops when it has converged, so its rounds say nothing about the time left.
-    title, total = ("Converged", len(cohorts) + 1) if solver else ("Round", study.training.rounds)
-    with Engine(study, hardware) as engine, display.progress(title, total) as update:
-
-        def on_round(checkpoint: Checkpoint) -> None:
-            nonlocal resuming
-            if resuming:
-                display.say(f"Resuming after round {checkpoint.round}.")
-                resuming = False
-            update(total - sum(not job.converged for job in checkpoint.jobs) if solver else checkpoint.round)
-
+    resuming = folder.checkpoint.exists()
+    with Engine(study, hardware) as engine, display.rounds(study, len(cohorts), resuming=resuming) as on_round:
         sites = engine.run(lambda name: Site(name, cohorts[name], study, engine), cohorts)
-        with LocalGrid({site.name: create_client_app(site) for site in sites}, hardware.workers + 1) as grid:
-            create_server_app(study, folder, on_round, started)(grid, new_context())
+        apps = {
+            site.name: create_client_app(site.answer, cohorts[site.name].store.path / "errors.log") for site in sites
+        }
+        with LocalGrid(apps, hardware.workers + 1) as grid:
+            create_server_app(study, folder, on_round, started)(grid, grid.context())

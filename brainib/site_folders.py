@@ -1,30 +1,25 @@
 """The simulated hospitals' own files, under a run's ``sites/``: stores, exclusions and quality control."""
 
-import csv
-import io
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Executor
 from pathlib import Path
 
 from brainib.consortium import Consortium
 from brainib_client.cohort import Cohort, select_cohort
 from brainib_client.exclusions import Exclusion
+from brainib_client.lists import write_lists
 from brainib_client.prepare import prepare_store
 from brainib_client.store import MANIFEST, Store
 from brainib_core.errors import listed
-from brainib_core.files import safe_file_name, write_atomically
-
-EXCLUSIONS = "exclusions.csv"
-QUALITY = "quality.csv"
+from brainib_core.files import make_private_folder, safe_file_name
 
 
 def prepare_sites(
     folder: Path, consortium: Consortium, pool: Executor, on_subject: Callable[[], None]
 ) -> dict[str, Cohort]:
     """Build each site's store from its own participants, or reopen it, and select its cohort."""
-    folder.mkdir(mode=0o700, exist_ok=True)
-    (folder / ".gitignore").write_text("# Subject-level data: never commit or share this folder.\n*\n")
+    make_private_folder(folder)
     stores = {}
     for site, members in consortium.sites.items():
         path = folder / safe_file_name(site)
@@ -36,7 +31,7 @@ def prepare_sites(
     return {site: select_cohort(store, consortium.codes[site], barred[site]) for site, store in stores.items()}
 
 
-def write_lists(folder: Path, consortium: Consortium, cohorts: dict[str, Cohort]) -> list[tuple[str, Exclusion]]:
+def list_exclusions(folder: Path, consortium: Consortium, cohorts: dict[str, Cohort]) -> list[tuple[str, Exclusion]]:
     """Write the lists of exclusions and of scan quality, and return the exclusions with their sites."""
     exclusions = [(site, case) for site, cases in consortium.exclusions.items() for case in cases]
     min_group = consortium.study.min_group
@@ -49,14 +44,7 @@ def write_lists(folder: Path, consortium: Consortium, cohorts: dict[str, Cohort]
         subjects, untrained = cohort.store.manifest.subjects, cohort.rows[~cohort.trainable(min_group)]
         exclusions += [(site, Exclusion(subjects[row].id, *why)) for row in untrained]
     exclusions.sort(key=lambda pair: pair[0])
-    _write_csv(folder / EXCLUSIONS, ["site", *Exclusion._fields], ((site, *case) for site, case in exclusions))
-    quality = (
-        (site, subject.id, scan.file, scan.volumes, " ".join(map(str, scan.missing_regions)))
-        for site, cohort in cohorts.items()
-        for subject in cohort.store.manifest.subjects
-        for scan in subject.scans
-    )
-    _write_csv(folder / QUALITY, ["site", "subject", "file", "volumes", "missing_regions"], quality)
+    write_lists(folder, exclusions, (cohort.store for cohort in cohorts.values()))
     return exclusions
 
 
@@ -74,12 +62,3 @@ def _scans_at_several_sites(stores: dict[str, Store]) -> dict[str, dict[str, Exc
             for site, subject_id in copies:
                 barred[site][subject_id] = Exclusion(subject_id, "duplicate scan", detail)
     return barred
-
-
-def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(header)
-    for row in rows:  # A spreadsheet would run a cell that starts like a formula.
-        writer.writerow(f"'{cell}" if str(cell).startswith(tuple("=+-@\t\r")) else cell for cell in row)
-    write_atomically(path, text.getvalue().encode(errors="replace"))

@@ -9,3 +9,4 @@ os.environ.update(
     FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
     RAY_USAGE_STATS_ENABLED="0",
 )
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC would print the errors that are handled here.

@@ -213,6 +213,6 @@ def test_a_site_smaller_than_min_group_releases_nothing(cohort, tmp_path, traffi
 
     results = run(cohort[0], edited(cohort[1], tmp_path / "table.csv", split), tmp_path / "run")
     sent = [vector(reply).tolist() for site, _, reply in traffic if site == "tiny"]
-    assert sent == [list(Description(0, Classes.SMALL))]
+    assert sent == [[*Description(0, Classes.SMALL), 0, 0]]
     assert (results.overall.n, results.record.sites["tiny"].n) == (57, None)
     assert list(reasons(results).values()) == ["site too small"] * 3

@@ -13,7 +13,21 @@ class Code(IntEnum):
     NOT_FINITE = 1005
     SITE_FAILURE = 1006
     STOPPED = 1007
+    NOT_APPROVED = 1008
+    WITHDRAWN = 1009
+    ALTERED_STUDY = 1010
+    SWAPPED_KEY = 1011
+    BAD_SIGNATURE = 1012
+    CHANGED_REQUEST = 1013
+    ROUND_OVER = 1014
+    OTHER_VERSION = 1015
+    OTHER_VIEWS = 1016
+    COHORT_CHANGED = 1017
+    AGAINST_POLICY = 1018
+    TOO_LARGE = 1019
 
+
+_NEW_RUN = "Start a new run in another --out folder."
 
 ADVICE = {
     Code.MALFORMED_REQUEST: "it could not read the request. Install the same version everywhere.",
@@ -23,12 +37,25 @@ ADVICE = {
     Code.NOT_FINITE: "training diverged. Lower training.learning_rate or training.server_learning_rate.",
     Code.SITE_FAILURE: "it failed. The details are in errors.log, in that site's folder.",
     Code.STOPPED: "it was stopped in mid-round. Run the same command to resume.",
+    Code.NOT_APPROVED: "it has not approved this study. Its data manager runs `brainib site approve`.",
+    Code.WITHDRAWN: "it has withdrawn its approval. It can approve again, or the study can go on without it.",
+    Code.ALTERED_STUDY: f"the study is not the one that it approved for this run. {_NEW_RUN}",
+    Code.SWAPPED_KEY: f"a key in the roster is not the one that it knows. Check the enrolled cards. {_NEW_RUN}",
+    Code.BAD_SIGNATURE: "the request is not signed by the coordinator in its kit. Send it a new kit.",
+    Code.CHANGED_REQUEST: f"it has already answered another request for that round. {_NEW_RUN}",
+    Code.ROUND_OVER: f"it has gone past that round, so the checkpoint is older than the run. {_NEW_RUN}",
+    Code.OTHER_VERSION: "it runs another version of brainib-fed. Install the same version everywhere.",
+    Code.OTHER_VIEWS: "its atlas, regions, views or scan limits are not the study's. `brainib site check` says how.",
+    Code.COHORT_CHANGED: f"the cohort that it approved can no longer be used. {_NEW_RUN}",
+    Code.AGAINST_POLICY: "its policy no longer allows this study. `brainib site check` says why.",
+    Code.TOO_LARGE: "the request is larger than a site accepts. Lower protocol.chunk_megabytes.",
 }
 
 
 class Refusal(Exception):
-    """Raised at a site to answer with a code."""
+    """Raised at a site to answer with a code. The ``explanation`` stays there."""
 
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Code, explanation: str = "") -> None:
         super().__init__(code.name)
         self.code = code
+        self.explanation = explanation

@@ -30,7 +30,7 @@ class _Request(Strict):
 
 
 class Describe(_Request):
-    """Ask for the site's ``Description``. Declared per-site: the coordinator sees each reply."""
+    """Ask for the site's ``Description``, then the digest of its regions' names. Declared per-site."""
 
     kind: Literal["describe"] = "describe"
 
@@ -82,17 +82,20 @@ class Losses(NamedTuple):
 
 
 LOSSES = len(Losses._fields)
+REGION_WORDS = 2
+"""The digest of a site's region names is two 16-bit words, both 0 if its files leave the order unsaid."""
 
 # Where a request and a reply lie in a Flower message: one record, because each costs HTTP requests.
 MESSAGE_TYPE, RECORD = "query", "brainib"
 WEIGHTS_DTYPE, REPLY_DTYPE = "<f4", "<i8"
+MAX_MESSAGE_BYTES = 256_000_000
 
 
 def reply_length(request: Request, state_size: int) -> int:
     """Return the one length that a reply to this request may have."""
     match request:
         case Describe():
-            return len(Description._fields)
+            return len(Description._fields) + REGION_WORDS
         case Train():
             return len(request.jobs) * (LOSSES + state_size)
         case Evaluate():

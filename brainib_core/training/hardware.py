@@ -1,11 +1,11 @@
 """Choosing the device and the precision."""
 
-import os
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 import torch
 
+from brainib_core.cores import core_count
 from brainib_core.errors import BrainibError
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
@@ -39,9 +39,8 @@ def choose_hardware(
         native_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:  # oneDNN also emulates bf16, more slowly than float32, so ask for the instructions themselves.
         native_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return Hardware(
         device=torch.device("cuda" if cuda else "cpu"),
         bf16=native_bf16 if precision == "auto" else precision == "bf16",
-        workers=workers or (1 if cuda else cores),
+        workers=workers or (1 if cuda else core_count()),
     )

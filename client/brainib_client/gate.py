@@ -67,13 +67,13 @@ class ReleaseGate:
     def _check(self, request: Request) -> None:
         if request.study != self._digest:
             raise Refusal(Code.OTHER_STUDY)
-        if isinstance(request, Describe):
+        if isinstance(request, Describe) and not request.jobs:
             return
         held_out = [job.held_out for job in request.jobs]
         if isinstance(request, Train):
             allowed = request.round <= self._study.training.rounds and 0 < len(held_out) == len(set(held_out))
         else:  # A site is scored only by the fold that holds it out.
-            allowed = held_out == [self._site]
+            allowed = held_out == [self._site] and not isinstance(request, Describe)
         if not allowed or (self._study.evaluate == "none" and held_out != [None]):
             raise Refusal(Code.NOT_IN_STUDY)
         size, classes = self.description

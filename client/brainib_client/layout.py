@@ -36,6 +36,12 @@ class ViewFormat:
     declared: bool = False
     names: Names | None = None
 
+    @property
+    def own_order(self) -> Names | None:
+        """The regions' order, unless that is settled by the atlas or by their numbers."""
+        by_atlas = any(set(order) == set(self.names or ()) for order in _atlas_orders(self.view.atlas))
+        return None if by_atlas else self.names
+
     def arrange(self, series: Series) -> NDArray[np.float64]:
         """Return time x regions, with the regions in the view's order, or raise ``Unusable``."""
         regions = self.view.regions

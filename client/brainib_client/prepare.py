@@ -32,8 +32,12 @@ def prepare_store(
     graphs: Graphs,
     pool: Executor,
     on_subject: Callable[[], None],
+    left_out: Sequence[Exclusion] = (),
 ) -> Store:
-    """Read one site's participants in parallel. A scan that cannot be used excludes its subject only."""
+    """Read one site's participants in parallel. A scan that cannot be used excludes its subject only.
+
+    ``left_out`` are earlier exclusions for the store to keep.
+    """
 
     def prepare(person: Participant) -> list[_Prepared] | Exclusion:
         try:
@@ -42,7 +46,8 @@ def prepare_store(
             return Exclusion(person.id, problem.reason, problem.detail)
 
     site, views = participants[0].site, [view_format.view for view_format in formats]
-    manifest = Manifest(site=site, views=views, graphs=graphs, subjects=[], exclusions=[])
+    names = [view_format.own_order for view_format in formats]
+    manifest = Manifest(site=site, views=views, graphs=graphs, subjects=[], exclusions=[*left_out], region_names=names)
     series, edges = [], []
     for person, outcome in zip(participants, pool.map(prepare, participants), strict=True):
         if isinstance(outcome, Exclusion):

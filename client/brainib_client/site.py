@@ -1,5 +1,7 @@
 """A site in a study: it keeps its graphs on the device and computes the answer to each request."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
@@ -23,14 +25,14 @@ class Site:
 
     def __init__(self, name: str, cohort: Cohort, study: Study, engine: Engine) -> None:
         self.name = name
-        self.error_log = cohort.store.path / "errors.log"
+        self._regions = cohort.store.manifest.region_digest()
         self._study = study
         self._engine = engine
         # A gradient pass cuts its batches in this order, and IDs often follow the diagnosis.
         order = np.random.default_rng(derive_seed(study.seed, "order", name)).permutation(len(cohort.rows))
         trainable = cohort.trainable(study.min_group)[order]
         rows, self._labels = cohort.rows[order], cohort.labels[order]
-        self._gate = ReleaseGate(name, study, self._labels, len(engine.model().state))
+        self.gate = ReleaseGate(name, study, self._labels, len(engine.model().state))
         self._subjects = self._trainees = self._load(cohort.store, rows, self._labels)
         if not trainable.all():  # Centred on their own: the others' mean would carry those who are left out.
             self._trainees = self._load(cohort.store, rows[trainable], self._labels[trainable])
@@ -43,10 +45,17 @@ class Site:
             bf16=engine.hardware.bf16,
         )
 
-    def answer(self, text: object, payload: object) -> bytes:
-        """Answer a request as it came off the wire. Raises ``Refusal``."""
-        request, weights = self._gate.admit(text, payload)
-        return self._gate.release(request, self._compute(request, weights))
+    def answer(self, record: Mapping[str, object]) -> dict[str, bytes]:
+        """Answer a request as it came off a simulation's grid. Raises ``Refusal``."""
+        return {"vector": self.reply(*self.gate.admit(record.get("request"), record.get("weights")))}
+
+    def reply(self, request: Request, weights: NDArray[np.float32]) -> bytes:
+        """Answer a request that the gate has admitted."""
+        return self.gate.release(request, self._compute(request, weights))
+
+    def group_size(self, request: Request) -> int:
+        """Return how many subjects the reply to a request is computed from."""
+        return len(self._trainees if isinstance(request, Train) else self._subjects)
 
     def _load(self, store: Store, rows: NDArray[np.intp], labels: NDArray[np.bool_]) -> Subjects:
         study, device, views = self._study, self._engine.hardware.device, []
@@ -61,7 +70,7 @@ class Site:
     def _compute(self, request: Request, weights: NDArray[np.float32]) -> ArrayLike:
         match request:
             case Describe():
-                return self._gate.description
+                return (*self.gate.description, *self._regions)
             case Train():
                 return self._train(request, weights)
             case Evaluate():

@@ -3,7 +3,9 @@
 The store knows no label, so one store serves any study of the same views. Its arrays are memory-mapped.
 """
 
+import hashlib
 import itertools
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
@@ -42,7 +44,10 @@ class Subject(BaseModel):
 
 
 class Manifest(BaseModel):
-    """``store.json``. The subjects stand in the order of the arrays' rows."""
+    """``store.json``. The subjects stand in the order of the arrays' rows.
+
+    ``region_names`` has, for each view, the order in which the files named the regions, if it is not the atlas's.
+    """
 
     version: Literal[1] = 1
     site: str
@@ -50,6 +55,14 @@ class Manifest(BaseModel):
     graphs: Graphs
     subjects: list[Subject]
     exclusions: list[Exclusion]
+    region_names: list[tuple[str, ...] | None] = []
+
+    def region_digest(self) -> tuple[int, int]:
+        """Return the two words by which the coordinator finds sites whose regions disagree."""
+        if not any(self.region_names):
+            return 0, 0
+        digest = hashlib.sha256(json.dumps(self.region_names).encode()).digest()
+        return int.from_bytes(digest[:2]) | 1, int.from_bytes(digest[2:4])
 
 
 class Store:

@@ -17,26 +17,34 @@ from brainib_core.training.flat import FlatModel
 from brainib_server import rounds
 from brainib_server.checkpoint import Checkpoint, JobState, load_checkpoint, save_checkpoint
 from brainib_server.evaluation import evaluate
-from brainib_server.federation import Federation
+from brainib_server.federation import Federation, Observer
 from brainib_server.results import Curve, Evaluation, RunResults
 from brainib_server.roster import Roster, call_roster, plan_jobs
 from brainib_server.run_folder import RunFolder
+from brainib_server.seal import Seal
 
 OnRound = Callable[[Checkpoint], None]
 
 
-def create_server_app(study: Study, folder: RunFolder, on_round: OnRound, started: float) -> ServerApp:
+def create_server_app(
+    study: Study,
+    folder: RunFolder,
+    on_round: OnRound,
+    started: float,
+    seal: Seal | None = None,
+    observer: Observer | None = None,
+) -> ServerApp:
     """Return the app that runs ``study`` in a claimed folder, resuming from its checkpoint if it has one.
 
     ``on_round`` is called before the first round and after each. ``started`` is the ``time.monotonic()``
-    from which the run's seconds count.
+    from which the run's seconds count. A deployment gives a ``seal`` and an ``observer``.
     """
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
         flat = FlatModel(build_model(study.model, study.regions))
-        federation = Federation(grid, study.protocol.fraction_bits, len(flat.state))
+        federation = Federation(grid, study.protocol.fraction_bits, len(flat.state), seal, observer or Observer())
         roster = call_roster(federation, study)
         if folder.checkpoint.exists():
             checkpoint = load_checkpoint(folder.checkpoint)

@@ -1,7 +1,10 @@
 """Who takes part, and the jobs that follow from that."""
 
+from collections import defaultdict
+
 from brainib_core.errors import BrainibError, listed
-from brainib_core.protocol.requests import Classes, Describe, Description, Job
+from brainib_core.protocol.jobs import held_out_sites
+from brainib_core.protocol.requests import REGION_WORDS, Classes, Describe, Description, Job
 from brainib_core.protocol.study import Study
 from brainib_server.federation import Federation, Question
 
@@ -11,7 +14,8 @@ Roster = dict[str, Description]
 def call_roster(federation: Federation, study: Study) -> Roster:
     """Return the sites that have enough subjects to take part, largest first: they take the longest."""
     replies = federation.each(dict.fromkeys(federation.sites, Question(Describe(study=study.digest()))))
-    sites = {site: Description(int(size), Classes(int(classes))) for site, (size, classes) in replies.items()}
+    _compare_regions({site: tuple(reply[-REGION_WORDS:]) for site, reply in replies.items()})
+    sites = {site: Description(int(size), Classes(int(classes))) for site, (size, classes, *_) in replies.items()}
     roster = {site: sites[site] for site in sorted(sites, key=lambda site: -sites[site].subjects)}
     roster = {site: cohort for site, cohort in roster.items() if cohort.subjects}
     if not roster:
@@ -29,6 +33,20 @@ def call_roster(federation: Federation, study: Study) -> Roster:
 def plan_jobs(roster: Roster, study: Study) -> list[Job]:
     """Return the final model's job, then one for each held-out site."""
     everyone = sum(cohort.subjects for cohort in roster.values())
-    held_out = sorted(roster) if study.evaluate == "loso" else []
-    folds = [Job(held_out=site, subjects=everyone - roster[site].subjects) for site in held_out]
-    return [Job(held_out=None, subjects=everyone), *folds]
+    return [
+        Job(held_out=site, subjects=everyone - (0 if site is None else roster[site].subjects))
+        for site in held_out_sites(study, roster)
+    ]
+
+
+def _compare_regions(digests: dict[str, tuple[float, ...]]) -> None:
+    groups = defaultdict(list)
+    for site, digest in digests.items():
+        if any(digest):
+            groups[digest].append(site)
+    if len(groups) > 1:
+        sides = " against ".join(listed(sites) for sites in sorted(groups.values(), key=len))
+        raise BrainibError(
+            f"The sites' files name different regions, or put them in different orders: {sides}. `brainib site "
+            "check` shows a site's order, and data.regions in its site.toml sets it. Then start a new run."
+        )

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from brainib_core.models.registry import build_model
+from brainib_core.protocol.jobs import in_chunks
 from brainib_core.protocol.requests import LOSSES, WEIGHTS_DTYPE, Job, Losses, Train
 from brainib_core.protocol.study import Study
 from brainib_core.seeds import derive_seed
@@ -44,9 +45,7 @@ def train(
 ) -> Iterator[int]:
     """Advance ``checkpoint`` until every job has converged or the rounds run out, yielding after each."""
     strategy = STRATEGIES[study.training.strategy](study.training, sizes)
-    job_bytes = 8 * (LOSSES + len(checkpoint.jobs[0].weights))
-    per_chunk = max(1, int(study.protocol.chunk_megabytes * 1e6 // job_bytes))
-    chunks = [checkpoint.jobs[at : at + per_chunk] for at in range(0, len(checkpoint.jobs), per_chunk)]
+    chunks = in_chunks(checkpoint.jobs, study, len(checkpoint.jobs[0].weights))
     for round_ in range(checkpoint.round + 1, study.training.rounds + 1):
         # A converged job stays in its chunk: the shape of a site's products, and with it their rounding, must
         # not tell one fold when another, which saw its held-out labels, stopped.

@@ -8,11 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from brainib_core.errors import BrainibError, listed
-from brainib_core.files import safe_file_name, write_atomically
+from brainib_core.files import exclusive, safe_file_name, write_atomically
 
 
 class _Identity(BaseModel):
@@ -29,6 +28,7 @@ class RunFolder:
         self.study = path / "study.toml"
         self.checkpoint = path / "checkpoints" / "latest.safetensors"
         self.sites = path / "sites"
+        self.proposal = path / "proposal.json"
         self._identity = path / "run.json"
         self._replaced = path / "replaced"
 
@@ -51,11 +51,7 @@ class RunFolder:
             if path.resolve().is_relative_to(output.resolve()):
                 raise BrainibError(f"The input {path} lies where the run writes. Choose another --out folder.")
         self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise BrainibError(f"Another run is using {self.path}. Wait, or choose another --out.") from None
-        with lock:
+        with exclusive(self.path / ".lock", f"Another run is using {self.path}. Wait, or choose another --out."):
             if not self._continues(parts, overwrite):
                 self._clear()
                 write_atomically(self._identity, _Identity(parts=parts).model_dump_json(indent=2))
@@ -68,8 +64,8 @@ class RunFolder:
 
     def _outputs(self) -> list[Path]:
         # results.json goes first: a half-cleared folder must not look finished.
-        paths = (self.results, self.checkpoint.parent, self.model(), self.path / "folds", self.study, self.sites)
-        return [path for path in paths if path.exists()]
+        models = (self.checkpoint.parent, self.model(), self.path / "folds")
+        return [path for path in (self.results, *models, self.study, self.proposal, self.sites) if path.exists()]
 
     def _has_progress(self) -> bool:
         return any(path.exists() for path in (self.results, self.checkpoint, self.model()))

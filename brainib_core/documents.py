@@ -1,0 +1,82 @@
+"""Reading TOML and JSON files into checked objects, with errors that a user can act on."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from brainib_core.errors import BrainibError
+
+MAX_DOCUMENT_BYTES = 1_000_000
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def read_document(path: Path, kind: str) -> str:
+    """Return the text of a small file that a user named. ``kind`` says what it should be."""
+    if not path.is_file():
+        raise BrainibError(f"There is no {kind} at {path}. Check the path.")
+    if path.stat().st_size > MAX_DOCUMENT_BYTES:
+        raise BrainibError(f"{path} is larger than {MAX_DOCUMENT_BYTES:,} bytes, so it is no {kind}.")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise BrainibError(f"{path} is not UTF-8 text, which a {kind} must be. Save it as UTF-8.") from None
+
+
+def read_toml(path: Path, kind: str) -> dict[str, Any]:
+    """Parse a TOML file."""
+    try:
+        return tomllib.loads(read_document(path, kind))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise BrainibError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+
+
+def read_json(model: type[_Model], path: Path, kind: str) -> _Model:
+    """Read a file that one party wrote for another."""
+    try:
+        return model.model_validate_json(read_document(path, kind))
+    except ValidationError:
+        raise BrainibError(
+            f"{path} is no {kind}, was altered, or comes from a newer version. Ask its sender for it again."
+        ) from None
+
+
+def read_stored(model: type[_Model], path: Path) -> _Model:
+    """Read a file that this program keeps for itself."""
+    try:
+        return model.model_validate_json(path.read_bytes())
+    except ValidationError:
+        raise BrainibError(f"{path} is damaged, or a newer version wrote it. Restore it, or upgrade.") from None
+
+
+def validate(model: type[_Model], given: dict[str, Any], subject: str = "These settings") -> _Model:
+    """Check settings, reporting every mistake at once."""
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
+        raise BrainibError(f"{subject} are wrong (see docs/settings.md):{problems}") from None
+
+
+def overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    """Merge nested settings. None in ``top`` stands for a flag that was not given."""
+    merged = dict(base)
+    for key, value in top.items():
+        if not isinstance(value, dict):
+            merged |= {} if value is None else {key: value}
+        elif isinstance(merged.get(key, {}), dict):  # Otherwise validation will name the wrong type.
+            merged[key] = overlay(merged.get(key, {}), value)
+    return merged
+
+
+def _describe(problem: Any) -> str:
+    place = list(map(str, problem["loc"]))
+    if place[:1] == ["model"]:
+        del place[1:2]  # pydantic inserts the model's name.
+    unknown = problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+    message = "there is no such setting" if unknown else problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "union_tag_invalid":
+        message = f"{problem['ctx']['tag']!r} is not one of {problem['ctx']['expected_tags']}"
+    return f"{'.'.join(place) or 'study'}: {message}"

@@ -1,0 +1,33 @@
+"""The part of Flower 1.42's Fleet API that sites use, and the gateway's reasons for turning a caller away."""
+
+from enum import StrEnum
+
+PREFIX = "/v1/fleet/"
+KEY_HEADER, TIME_HEADER, SIGNATURE_HEADER = "flwr-public-key", "flwr-timestamp", "flwr-signature"
+REASON_HEADER = "brainib-refusal"
+
+HEARTBEAT_SECONDS = 5
+LONG_POLL_SECONDS = 15
+
+# Flower takes a signed time from 305 s ago to 5 s ahead. Sites sign the middle of that, so either error is borne.
+CLOCK_TOLERANCE_SECONDS = 150
+
+
+class Route(StrEnum):
+    """The only routes that answer."""
+
+    ACTIVATE = "activate-node"
+    DEACTIVATE = "deactivate-node"
+    HEARTBEAT = "send-node-heartbeat"
+    PULL = "pull-messages"
+    PUSH = "push-messages"
+
+
+class Reason(StrEnum):
+    """Why the gateway refused a request."""
+
+    ROUTE = "route"
+    NOT_ENROLLED = "not_enrolled"
+    CLOCK = "clock"
+    TOO_LARGE = "too_large"
+    MALFORMED = "malformed"

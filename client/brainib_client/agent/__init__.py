@@ -1,0 +1,1 @@
+"""The resident Flower client of a deployed site."""

@@ -1,0 +1,58 @@
+"""The replies that a site has given in one run. Each place in the run is answered once."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from brainib_core.files import sync_folder, write_atomically
+from brainib_core.protocol.codes import Code, Refusal
+
+_MAGIC = b"brainib-reply-1\n"
+_KEPT_ROUNDS = 2  # The coordinator's checkpoint is never more than one round behind.
+
+
+class Place(NamedTuple):
+    """Where a request stands in its run. ``round`` is 0 outside training."""
+
+    kind: str
+    round: int = 0
+    chunk: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.kind}-{self.round}-{self.chunk}"
+
+
+class Replies:
+    """One file a reply: the digest of its request, then the vector as it was sent."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._diverged = path / "diverged"
+        path.mkdir(exist_ok=True)
+        sync_folder(path.parent)
+
+    def replay(self, place: Place, request: bytes) -> bytes | None:
+        """Return the reply already given, or None if the place is still open. Refuse any second question."""
+        if (file := self._path / str(place)).exists():
+            stored, head = file.read_bytes(), _MAGIC + request
+            if not stored.startswith(head):
+                raise Refusal(Code.CHANGED_REQUEST)
+            return stored[len(head) :]
+        if self._diverged.exists():
+            raise Refusal(Code.NOT_FINITE)
+        if place.round and place.round < max(self._rounds().values(), default=0):
+            raise Refusal(Code.ROUND_OVER)
+        return None
+
+    def keep(self, place: Place, request: bytes, vector: bytes) -> None:
+        """Make a reply durable, and drop those of rounds that nobody can need again."""
+        write_atomically(self._path / str(place), _MAGIC + request + vector)
+        for file, round_ in self._rounds().items():
+            if round_ <= place.round - _KEPT_ROUNDS:
+                file.unlink()
+
+    def close(self) -> None:
+        """End the run after an overflow. That refusal depends on the data, so it must not be asked for twice."""
+        write_atomically(self._diverged, b"")
+
+    def _rounds(self) -> dict[Path, int]:
+        return {file: int(file.name.split("-")[1]) for file in self._path.glob("train-*")}

@@ -1,0 +1,100 @@
+"""An approved study, loaded: its graphs on the device, its masks, and its record of replies."""
+
+from contextlib import ExitStack
+from functools import cached_property
+
+from brainib_client.agent.replies import Place, Replies
+from brainib_client.cohort import Cohort
+from brainib_client.consent import rules
+from brainib_client.consent.approvals import Approval, Approvals
+from brainib_client.consent.members import members_of, narrowed
+from brainib_client.consent.review import labelled_cohort
+from brainib_client.engine import Engine
+from brainib_client.folder import SiteFolder
+from brainib_client.site import Site
+from brainib_core.errors import BrainibError
+from brainib_core.logs import log
+from brainib_core.protocol.codes import Code, Refusal
+from brainib_core.protocol.identity import digest_of
+from brainib_core.protocol.jobs import held_out_sites, in_chunks
+from brainib_core.protocol.requests import Describe, Measure, Request, Train
+from brainib_core.protocol.secure_sum import Masks
+from brainib_core.training.hardware import Hardware
+
+
+def enforce(*objections: rules.Objection | None) -> None:
+    """Refuse for the first objection. Its explanation goes to the site's own log."""
+    for objection in filter(None, objections):
+        raise Refusal(objection.code, objection.explanation)
+
+
+class Session:
+    """Hold the folder's lock to open one. It is void once ``is_current`` is false."""
+
+    def __init__(self, folder: SiteFolder, approval: Approval, hardware: Hardware) -> None:
+        self.approval = approval
+        self._folder = folder
+        self._file = Approvals(folder).file(approval.id)
+        self._stamp = folder.stamp(self._file)
+        proposal = approval.proposal
+        enforce(
+            rules.policy_objection(proposal, folder.settings().policy, exposed=approval.exposed),
+            rules.data_objection(proposal.study, folder.store().manifest),
+        )
+        cohort = self._pinned_cohort()
+        self.replies = Replies(self._file.with_name("replies"))
+        with ExitStack() as stack:
+            engine = stack.enter_context(Engine(proposal.study, hardware))
+            self.site = Site(folder.keys.name, cohort, proposal.study, engine)
+            jobs = held_out_sites(proposal.study, proposal.sites)
+            self._chunks = in_chunks(jobs, proposal.study, len(engine.model().state))
+            self.close = stack.pop_all().close
+        log.info("Study %s is loaded (%s).", approval.id, hardware)
+
+    def is_current(self) -> bool:
+        """Say whether the approval, the policy and the store are as they were."""
+        return self._folder.stamp(self._file) == self._stamp
+
+    def place(self, request: Request) -> Place:
+        """Locate a request in the run. Only the study's own jobs, in the study's own chunks, have a place."""
+        jobs = [job.held_out for job in request.jobs]
+        if isinstance(request, Train):
+            if jobs not in self._chunks:
+                raise Refusal(Code.NOT_IN_STUDY)
+            return Place(request.kind, request.round, self._chunks.index(jobs))
+        return Place(request.kind)
+
+    def mask(self, request: Request, digest: bytes, vector: bytes) -> bytes:
+        """Mask a reply, unless it is declared per-site."""
+        if isinstance(request, Describe | Measure):
+            return vector
+        # A round's masks cancel only if every site got the same weights. In evaluation each gets its own fold's.
+        content = digest.hex() if isinstance(request, Train) else ""
+        return self._masks.apply(vector, digest_of("mask", self.approval.id, *self.place(request), content))
+
+    def mark_released(self) -> None:
+        """Record, before the first sum leaves, that later cohorts must keep their distance from this one."""
+        if self.approval.released:
+            return
+        approvals, approval = Approvals(self._folder), self.approval
+        others = approvals.all()  # Another study may have been released since this one was approved.
+        enforce(
+            rules.cohort_objection(approval.proposal.study, approval.members, others),
+            rules.seed_objection(approval.proposal, others),
+        )
+        approvals.save(approval.model_copy(update={"released": True}))
+        approval.released, self._stamp = True, self._folder.stamp(self._file)
+
+    @cached_property
+    def _masks(self) -> Masks:
+        return Masks(self._folder.keys.agreement_key, self.approval.proposal.roster)
+
+    def _pinned_cohort(self) -> Cohort:
+        folder, approval = self._folder, self.approval
+        try:
+            cohort = narrowed(labelled_cohort(folder, approval.codes), folder, approval.members)
+        except BrainibError as error:
+            raise Refusal(Code.COHORT_CHANGED, str(error)) from None
+        if members_of(cohort, folder, approval.proposal.study.min_group) != approval.members:
+            raise Refusal(Code.COHORT_CHANGED, "An approved subject has been forgotten, or has changed in the store.")
+        return cohort

@@ -1,0 +1,59 @@
+"""Erasing a subject from everything that a site keeps."""
+
+import re
+import shutil
+
+from brainib_client.consent.approvals import Approval, Approvals
+from brainib_client.exclusions import Exclusion
+from brainib_client.folder import SiteFolder
+from brainib_client.identifiers import keys_in, subject_key
+from brainib_client.lists import write_site_lists
+from brainib_client.store import Store
+from brainib_core.errors import BrainibError
+from brainib_core.files import write_atomically
+
+
+def mentions(text: str, subject_id: str) -> bool:
+    """Say whether a text, such as a path or a log's line, has this ID in it."""
+    key = {subject_key(subject_id)}
+    return any(keys_in(part, key) for part in (text[:300], *re.split(r"[\s,;:/\\]+", text)))
+
+
+def concerns(exclusion: Exclusion, subject_id: str) -> bool:
+    """Say whether an exclusion is about this subject, or names them in a file's name or as a duplicate."""
+    if subject_key(exclusion.subject) == subject_key(subject_id):
+        return True
+    return (not exclusion.subject or exclusion.reason == "duplicate scan") and mentions(exclusion.detail, subject_id)
+
+
+def forget(folder: SiteFolder, subject_id: str) -> list[Approval]:
+    """Erase a subject, bar them from future stores, and return the approvals whose cohort had them."""
+    token, approvals = folder.pseudonym(subject_id), Approvals(folder)
+    with folder.editing(), folder.lock:
+        store = folder.store()
+        manifest = store.manifest
+        rows = [row for row, subject in enumerate(manifest.subjects) if folder.pseudonym(subject.id) != token]
+        affected = [approval for approval in approvals.all() if token in approval.members]
+        listed = any(case.subject and folder.pseudonym(case.subject) == token for case in manifest.exclusions)
+        if len(rows) == len(manifest.subjects) and not (affected or listed or token in folder.forgotten()):
+            raise BrainibError(f"No subject of this site has the ID {subject_id}. Look for it in {store.path}.")
+        folder.add_forgotten(token)  # First: from here on nothing about them is released, even after a kill.
+        for approval in affected:
+            approval.members[token] = None
+            approvals.save(approval)
+            # The run can never be answered again, so its stored sums have no further use.
+            shutil.rmtree(approvals.file(approval.id).with_name("replies"), ignore_errors=True)
+        exclusions = [case for case in manifest.exclusions if not concerns(case, subject_id)]
+        kept = manifest.model_copy(
+            update={"subjects": [manifest.subjects[row] for row in rows], "exclusions": exclusions}
+        )
+        views = range(len(manifest.views))
+        series, edges = [store.timeseries(view) for view in views], [store.connectivity(view) for view in views]
+        with folder.new_store() as path:
+            by_subject = ([[view[row] for view in arrays] for row in rows] for arrays in (series, edges))
+            write_site_lists(Store.write(path, kept, *by_subject))
+        if folder.error_log.exists():
+            lines = folder.error_log.read_text(encoding="utf-8").splitlines(keepends=True)
+            write_atomically(folder.error_log, "".join(line for line in lines if not mentions(line, subject_id)))
+        folder.audit.add("forgot", group=1, studies=[approval.id for approval in affected])
+    return affected

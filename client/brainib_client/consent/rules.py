@@ -1,0 +1,117 @@
+"""The reasons for which a site will not take part. ``site approve`` and the agent apply the same ones."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from brainib_client.consent.approvals import Approval
+from brainib_client.consent.members import Members, smallest_difference
+from brainib_client.folder import Policy
+from brainib_client.store import Manifest
+from brainib_core.errors import listed
+from brainib_core.protocol.codes import Code
+from brainib_core.protocol.identity import Card
+from brainib_core.protocol.proposal import Proposal
+from brainib_core.protocol.study import Study, View
+
+
+class Objection(NamedTuple):
+    """The code is for the coordinator, and the explanation stays at the site."""
+
+    code: Code
+    explanation: str
+
+
+def roster_objection(proposal: Proposal, own: Card, approvals: Sequence[Approval]) -> Objection | None:
+    """Check that the site is in the roster as itself, and that an approved run has not been altered."""
+    if own not in proposal.roster:
+        return Objection(
+            Code.SWAPPED_KEY, f"The roster lacks {own.name}, or gives it other keys. Tell the coordinator."
+        )
+    for approval in approvals:
+        if approval.proposal.run == proposal.run and approval.proposal != proposal:
+            swapped = [card.name for card in proposal.roster if card not in approval.proposal.roster]
+            if swapped and proposal.sites == approval.proposal.sites:
+                why = f"The keys of {listed(swapped)} were swapped after this run was approved as {approval.id}."
+                return Objection(Code.SWAPPED_KEY, f"{why} Tell the coordinator and that site.")
+            why = f"The study was altered after this run was approved as {approval.id}."
+            return Objection(Code.ALTERED_STUDY, f"{why} Ask the coordinator for a new run.")
+    return None
+
+
+def changed_peers(proposal: Proposal, approvals: Sequence[Approval]) -> list[str]:
+    """Return the sites whose keys are not those of the last approval that named them."""
+    known = {card.name.casefold(): card for approval in approvals for card in approval.proposal.roster}
+    return [card.name for card in proposal.roster if known.get(card.name.casefold(), card) != card]
+
+
+def data_objection(study: Study, manifest: Manifest) -> Objection | None:
+    """Check that the store was prepared as the study needs."""
+
+    def describe(views: Sequence[View]) -> str:
+        return listed(f"{view.name} ({view.regions} regions, atlas {view.atlas or 'unnamed'})" for view in views)
+
+    def agree(ours: View, theirs: View) -> bool:
+        unnamed = ours.name.startswith("view-") or theirs.name.startswith("view-")
+        named_alike = unnamed or ours.name.casefold() == theirs.name.casefold()
+        return named_alike and ours.regions == theirs.regions and theirs.atlas in (None, ours.atlas)
+
+    again = "in site.toml and run `brainib site prepare`, or ask the coordinator to correct the study."
+    if len(manifest.views) != len(study.views) or not all(map(agree, manifest.views, study.views)):
+        why = f"The study has {describe(study.views)}, and this site has {describe(manifest.views)}."
+        return Objection(Code.OTHER_VIEWS, f"{why} Correct data.scans or data.atlas {again}")
+    limits = study.graphs.model_dump(exclude={"density"})
+    if limits != manifest.graphs.model_dump(exclude={"density"}):
+        wanted = " and ".join(f"{name} = {value}" for name, value in limits.items())
+        return Objection(
+            Code.OTHER_VIEWS, f"The study excludes scans by other limits. Set {wanted} under [graphs] {again}"
+        )
+    return None
+
+
+def policy_objection(proposal: Proposal, policy: Policy, *, exposed: bool) -> Objection | None:
+    """Check the study against the site's policy. ``exposed`` waives the least number of sites."""
+    if proposal.study.min_group < policy.min_group:
+        why = f"The study's min_group is {proposal.study.min_group}, and this site's policy demands {policy.min_group}."
+        return Objection(Code.AGAINST_POLICY, f"{why} Ask the coordinator to raise it.")
+    if proposal.contributors < policy.min_sites and not exposed:
+        return Objection(
+            Code.AGAINST_POLICY,
+            f"Only {proposal.contributors} of the sites add to a sum, and this site's policy asks for "
+            f"{policy.min_sites}, so the coordinator will see this site's updates. To take part all the same, "
+            "approve with --accept-exposure.",
+        )
+    return None
+
+
+def cohort_objection(study: Study, members: Members, approvals: Sequence[Approval]) -> Objection | None:
+    """Check that the cohort is large enough, and far enough from each that has been released."""
+    # A site that trained on nobody would count towards min_sites while hiding no other site's update.
+    if not any(member and member.trained for member in members.values()):
+        return Objection(
+            Code.GROUP_TOO_SMALL,
+            f"Of the {len(members)} usable subjects here, fewer than min_group = {study.min_group} can be trained "
+            "on. Add subjects, or ask the coordinator to go on without this site.",
+        )
+    for approval in approvals:
+        earlier = approval.proposal.study
+        difference = smallest_difference(approval.members, members) if approval.released else None
+        if difference and difference < (least := max(study.min_group, earlier.min_group)):
+            return Objection(
+                Code.COHORT_CHANGED,
+                f"This cohort differs from the one released in study {approval.id} by a group of {difference}, "
+                f"fewer than min_group = {least}, whom the coordinator could isolate by subtraction. Wait for more "
+                "subjects, or approve with --trim, which leaves out as few as it must.",
+            )
+    return None
+
+
+def seed_objection(proposal: Proposal, approvals: Sequence[Approval]) -> Objection | None:
+    """Check that no round will have been summed over two rosters."""
+    for approval in approvals:
+        if approval.released and proposal.repeats_rounds_of(approval.proposal):
+            return Objection(
+                Code.AGAINST_POLICY,
+                f"Study {approval.id} began from the same weights with other sites, so the difference between the "
+                "two would show one site's update. Ask the coordinator for another --seed.",
+            )
+    return None

@@ -1,0 +1,168 @@
+"""A hospital's folder: its site file, keys, kit, store, approvals and audit log."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from filelock import FileLock
+from pydantic import BaseModel, Field
+
+from brainib_client.audit import AuditLog
+from brainib_client.identifiers import subject_key
+from brainib_client.keys import SiteKeys
+from brainib_client.store import MANIFEST, Store
+from brainib_core.documents import read_stored, read_toml, validate
+from brainib_core.errors import BrainibError
+from brainib_core.files import exclusive, require_secret, sync_folder, write_atomically
+from brainib_core.monitoring import Monitoring
+from brainib_core.protocol.identity import Kit
+from brainib_core.protocol.study import Graphs, Strict
+
+
+class Policy(Strict):
+    """What the hospital demands of any study."""
+
+    min_group: int = Field(default=5, ge=2)
+    min_sites: int = Field(default=3, ge=2)
+
+
+class Network(Strict):
+    """Without a ``proxy``, the variables HTTPS_PROXY and NO_PROXY apply."""
+
+    proxy: str | None = Field(default=None, pattern=r"^https?://\S+$")
+
+
+class SiteSettings(Strict):
+    """``site.toml``. The commands that read the hospital's files check ``data``."""
+
+    version: Literal[1] = 1
+    data: dict[str, Any] = {}
+    graphs: Graphs = Graphs()
+    policy: Policy = Policy()
+    network: Network = Network()
+    monitoring: Monitoring = Monitoring()
+
+
+class _Forgotten(BaseModel):
+    version: Literal[1] = 1
+    pseudonyms: set[str] = set()
+
+
+class SiteFolder:
+    """The paths of a site. ``lock`` is held while the store is swapped or read, and while an approval changes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings_file = path / "site.toml"
+        self.keys_file = path / "keys.json"
+        self.card_file = path / "card.json"
+        self.kit_file = path / "kit.json"
+        self.store_path = path / "store"
+        self.studies = path / "studies"
+        self.offers = path / "offers"
+        self.error_log = path / "errors.log"
+        self.agent_lock = path / ".agent.lock"
+        self.lock = FileLock(path / ".lock")
+        self._forgotten = path / "forgotten.json"
+        self._next_store, self._last_store = path / ".store-next", path / ".store-last"
+
+    @classmethod
+    def open(cls, path: str | Path) -> Self:
+        """Return a folder that ``site init`` has made."""
+        folder = cls(Path(path))
+        if not folder.keys_file.is_file():
+            raise BrainibError(f"{path} holds no site. Give --folder, or run `brainib site init`.")
+        return folder
+
+    @cached_property
+    def keys(self) -> SiteKeys:
+        """The site's name and private keys."""
+        return read_stored(SiteKeys, require_secret(self.keys_file))
+
+    @cached_property
+    def audit(self) -> AuditLog:
+        """The audit log."""
+        return AuditLog(self.path / "audit.jsonl", self.keys)
+
+    def settings(self) -> SiteSettings:
+        """Read ``site.toml``."""
+        return validate(
+            SiteSettings, read_toml(self.settings_file, "site file"), f"The settings in {self.settings_file}"
+        )
+
+    def kit(self) -> Kit:
+        """Read the kit that the site has taken."""
+        if not self.kit_file.exists():
+            raise BrainibError(
+                f"This site has no kit. Send {self.card_file} to the coordinator, and give the kit that comes back "
+                "to `brainib site join`."
+            )
+        return read_stored(Kit, self.kit_file)
+
+    def has_store(self) -> bool:
+        """Say whether the site has been prepared."""
+        with self.lock:
+            self._finish_swap()
+            return self.store_path.exists()
+
+    def store(self) -> Store:
+        """Open the store. Hold ``lock`` for as long as its arrays are being read."""
+        if not self.has_store():
+            raise BrainibError("This site has no store yet. Run `brainib site prepare`.")
+        return Store(self.store_path)
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """Be the one command that changes the store."""
+        with exclusive(self.path / ".edit.lock", "Another command is changing this site's store. Wait for it."):
+            yield
+
+    @contextmanager
+    def new_store(self) -> Iterator[Path]:
+        """Yield a path at which to write a store, which then replaces the present one."""
+        self.has_store()
+        shutil.rmtree(self._next_store, ignore_errors=True)
+        try:
+            yield self._next_store
+        except BaseException:
+            shutil.rmtree(self._next_store, ignore_errors=True)
+            raise
+        with self.lock:
+            if self.store_path.exists():
+                self.store_path.rename(self._last_store)
+            self._next_store.rename(self.store_path)
+            self._finish_swap()
+            sync_folder(self.path)
+
+    def pseudonym(self, subject_id: str) -> str:
+        """Return the token for a subject, however their ID is spelt."""
+        return self.keys.pseudonym("subject", *subject_key(subject_id))
+
+    def forgotten(self) -> set[str]:
+        """Return the pseudonyms of the subjects who must never be read again."""
+        return read_stored(_Forgotten, self._forgotten).pseudonyms if self._forgotten.exists() else set()
+
+    def add_forgotten(self, pseudonym: str) -> None:
+        """Bar a subject for good."""
+        write_atomically(self._forgotten, _Forgotten(pseudonyms=self.forgotten() | {pseudonym}).model_dump_json())
+
+    def stamp(self, *others: Path) -> list[tuple[int, int] | None]:
+        """Return a value that changes when the settings, the store or one of ``others`` does."""
+
+        def identity(path: Path) -> tuple[int, int] | None:
+            try:
+                status = path.stat()
+            except FileNotFoundError:
+                return None
+            return status.st_ino, status.st_mtime_ns
+
+        return [identity(path) for path in (self.settings_file, self.store_path / MANIFEST, self._forgotten, *others)]
+
+    def _finish_swap(self) -> None:
+        if self._last_store.exists():
+            if not self.store_path.exists():  # Killed between the two renames.
+                self._next_store.rename(self.store_path)
+            shutil.rmtree(self._last_store)

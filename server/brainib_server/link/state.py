@@ -1,0 +1,127 @@
+"""The SuperLink's SQLite state. Flower's private names and tables are used here alone on this side.
+
+The SuperLink and the study process share this file, so there is no Control or Runtime API to protect.
+A message carries its content inline: one HTTP request each way, where Flower's object transfer takes nine.
+"""
+
+import contextlib
+import logging
+import secrets
+import sqlite3
+import time
+from pathlib import Path
+
+from filelock import FileLock
+from flwr.app import Message
+from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID, Status
+from flwr.proto.message_pb2 import ObjectTree
+from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+from flwr.superlink.config_loader import get_federation_manager, get_objectstore_linkstate_factories
+from starlette.types import ASGIApp
+
+from brainib_core.protocol.identity import Card
+
+_TASK_HEARTBEAT_SECONDS = 5
+
+
+class LinkState:
+    """Nodes, the current Flower run, and the messages in transit."""
+
+    def __init__(self, database: Path) -> None:
+        logging.getLogger("flwr").setLevel(logging.CRITICAL)  # It logs every message, and errors handled here.
+        path = database.resolve()
+        self._factory = get_objectstore_linkstate_factories(str(path), get_federation_manager())[1]
+        with FileLock(path.with_name(".database.lock")):  # The first to come creates the tables.
+            self._state = self._factory.state()
+        # Flower's own look at a mailbox loads every payload in it, which is too slow to poll.
+        self._peek = sqlite3.connect(path, isolation_level=None, timeout=60)
+        self._run: Run | None = None
+        self._beat = 0.0
+
+    def superlink(self) -> ASGIApp:
+        """Return Flower's SuperLink application on this state, with node authentication on."""
+        from flwr.superlink.main import create_app  # Slow to load, and the study process does not need it.
+
+        app = create_app()
+        app.state.linkstate_factory, app.state.enable_supernode_auth = self._factory, True
+        return app
+
+    def node(self, card: Card) -> int:
+        """Return a site's node ID, registering it at first sight."""
+        pem = card.node_pem()
+        if self._state.get_node_id_by_public_key(pem) is None:
+            with contextlib.suppress(ValueError):  # The other process was faster.
+                self._state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, pem, 0, name=card.name)
+        node = self._state.get_node_id_by_public_key(pem)
+        assert node is not None
+        return node
+
+    def sign_off(self, node: int) -> None:
+        """Let a node connect again at once. Flower would make a killed one wait for its heartbeat to lapse."""
+        self._state.deactivate_node(node)
+
+    def version(self) -> int:
+        """Return a number that changes whenever the state does."""
+        return int(self._peek.execute("PRAGMA data_version").fetchone()[0])
+
+    def owing(self) -> dict[int, str | None]:
+        """Return the nodes that owe a reply, each with the ID of its message if that has been delivered."""
+        rows = self._peek.execute(
+            "SELECT dst_node_id, message_id, delivered_at FROM message_ins "
+            "WHERE message_id NOT IN (SELECT reply_to_message_id FROM message_res)"
+        )
+        return {node % 2**64: message if delivered else None for node, message, delivered in rows}
+
+    def redeliver(self, message_id: str) -> None:
+        """Offer a message again. Flower delivers each once, even if the link broke on the way."""
+        self._peek.execute("UPDATE message_ins SET delivered_at = '' WHERE message_id = ?", (message_id,))
+
+    def current_run(self) -> Run:
+        """Keep this process's Flower run alive, or start one in place of all earlier ones."""
+        if self._run and time.monotonic() - self._beat < _TASK_HEARTBEAT_SECONDS:
+            return self._run
+        self._beat = time.monotonic()
+        if self._run and self._state.acknowledge_task_heartbeat(self._run.primary_task_id or 0):
+            return self._run
+        for earlier in self._state.get_run_info():
+            if earlier.status.status != Status.FINISHED:
+                self._state.stop_run(earlier.run_id)
+            self._state.cleanup_run(earlier.run_id)
+        run_id = self._state.create_run(None, None, None, {}, NOOP_FEDERATION_ID, None, None, TaskType.SERVER_APP)
+        (self._run,) = self._state.get_run_info(run_ids=[run_id])
+        task = self._run.primary_task_id or 0
+        self._state.claim_task(task)
+        self._state.activate_task(task)
+        TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = run_id, task, SUPERLINK_NODE_ID
+        return self._run
+
+    def end_run(self) -> None:
+        """Withdraw this process's messages."""
+        if self._run:
+            self._state.stop_run(self._run.run_id)
+        self._peek.close()
+
+    def send(self, message: Message) -> str:
+        """Queue a message, and return its ID. Flower drops one for a node that has never connected."""
+        # Flower has no setter for this; its own grids do the same.
+        message.metadata.__dict__["_message_id"] = message_id = secrets.token_hex(32)
+        session = self._state.start_session(message.metadata.run_id)
+        self._state.store_message_and_object_tree(message, ObjectTree(object_id=message_id), session)
+        return message_id
+
+    def settled(self, message_ids: set[str]) -> set[str]:
+        """Return those of the messages that have been answered or dropped."""
+        rows = self._peek.execute(
+            "SELECT message_id FROM message_ins WHERE message_id NOT IN (SELECT reply_to_message_id FROM message_res)"
+        )
+        return message_ids - {message for (message,) in rows}
+
+    def collect(self, message_id: str) -> Message:
+        """Take the reply to a settled message, or Flower's error, out of the state."""
+        (reply,) = self._state.get_message_res({message_id}, self.current_run().run_id)
+        self._state.delete_messages({message_id})
+        for placeholder in (message_id, reply.metadata.message_id):
+            self._state.object_store.delete(placeholder)
+        return reply
