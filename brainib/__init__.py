@@ -1,8 +1,9 @@
 """Federated training of interpretable graph networks on fMRI. The functions mirror the commands."""
 
-import importlib
 from typing import TYPE_CHECKING
 
+from brainib import coordinator, site
+from brainib.lazy import lazy_names
 from brainib_core.errors import BrainibError
 
 if TYPE_CHECKING:
@@ -19,13 +20,14 @@ __all__ = [
     "Results",
     "Store",
     "SyntheticCohort",
+    "coordinator",
     "demo",
     "fetch_abide",
     "load_model",
     "simulate",
+    "site",
 ]
 
-# Loaded on first use, so that `brainib --help` does not wait for PyTorch.
 _HOMES = {
     "Results": "brainib.results",
     "Store": "brainib_client.store",
@@ -35,12 +37,7 @@ _HOMES = {
     "load_model": "brainib_core.model_file",
     "simulate": "brainib.simulation",
 }
-
-
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+__getattr__ = lazy_names(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

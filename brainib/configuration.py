@@ -1,4 +1,4 @@
-"""A simulation's settings: a preset, then a study file, then the flags, each overriding the one before."""
+"""A study's settings: a preset, then a study file, then the flags, each overriding the one before."""
 
 import dataclasses
 import tomllib
@@ -10,6 +10,7 @@ import tomli_w
 from pydantic import BeforeValidator, field_validator
 
 from brainib_client.layout import Layout
+from brainib_client.table import column_key, value_key
 from brainib_core.connectome.regions import atlas_name
 from brainib_core.documents import overlay, read_toml, validate
 from brainib_core.errors import BrainibError, listed
@@ -33,8 +34,8 @@ class ClassCodes(Strict):
     ignore: Codes = ()
 
 
-class DataSettings(ClassCodes):
-    """How to read the files: in a simulation, what each hospital would say in its own site file."""
+class Reading(Strict):
+    """How to read a table and its scans."""
 
     preset: str | None = None
     id_column: str | None = None
@@ -43,7 +44,6 @@ class DataSettings(ClassCodes):
     atlas: str | None = None
     layout: Layout | None = None
     merge_sites: dict[str, str] = {}
-    site_codes: dict[str, ClassCodes] = {}
     class_names: dict[str, dict[str, str]] = {}
     atlas_by_file_name: dict[str, str] = {}
 
@@ -51,6 +51,17 @@ class DataSettings(ClassCodes):
     @classmethod
     def _known_atlas(cls, name: str | None) -> str | None:
         return name and atlas_name(name)
+
+    def names_of_codes(self, column: str) -> dict[str, str]:
+        """Return the class that each code of a column stands for, the positive one first."""
+        tables = {column_key(name): names for name, names in self.class_names.items()}
+        return {value_key(code): name for code, name in tables.get(column_key(column), {}).items()}
+
+
+class DataSettings(Reading, ClassCodes):
+    """A simulation's ``[data]``: what each hospital would say in its own site file."""
+
+    site_codes: dict[str, ClassCodes] = {}
 
 
 class _StudyFile(Recipe):
@@ -87,10 +98,10 @@ def configure(study: Path | None, flags: dict[str, Any]) -> Configuration:
     return Configuration(recipe, parsed.data, parsed.label, parsed.views)
 
 
-def study_toml(study: Study, data: DataSettings) -> str:
+def study_toml(study: Study, data: DataSettings | None = None) -> str:
     """Write every setting of a run, in a form that ``--study`` takes back."""
     settings = study.model_dump(exclude_none=True) | {"model": dataclasses.asdict(study.model)}
-    return tomli_w.dumps(settings | {"data": data.model_dump(exclude_defaults=True)})
+    return tomli_w.dumps(settings | ({"data": data.model_dump(exclude_defaults=True)} if data else {}))
 
 
 def with_preset(data: object) -> object:

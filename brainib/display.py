@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -44,7 +44,7 @@ _HEADLINES = {
     "balanced_accuracy": "Balanced accuracy",
     "site_mean_accuracy": "Site-mean accuracy",
 }
-_LOG_SECONDS = 15
+_LOG_SECONDS, _LOG_WIDTH = 15, 200
 
 
 class Display:
@@ -56,6 +56,17 @@ class Display:
     def say(self, text: str) -> None:
         """Print a line."""
         self._console.print(printable(text), soft_wrap=True)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+        """Print a table. A log file gets every row on one line."""
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        for title in header:
+            table.add_column(title, overflow="fold")
+        for row in rows:
+            table.add_row(*(Text(printable(str(cell))) for cell in row))
+        if not self._console.is_terminal:
+            self._console.width = _LOG_WIDTH
+        self._console.print(table)
 
     @contextmanager
     def progress(self, title: str, total: int) -> Iterator[Callable[[int], None]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from brainib.configuration import ClassCodes, DataSettings
 from brainib_client.cohort import LabelCodes
 from brainib_client.participants import Participant
-from brainib_client.table import column_key, is_missing, value_key
+from brainib_client.table import is_missing, value_key
 from brainib_core.errors import BrainibError, listed
 from brainib_core.protocol.study import Label
 
@@ -17,8 +17,7 @@ def resolve_labels(
     sites: Mapping[str, Sequence[Participant]], column: str, data: DataSettings
 ) -> tuple[dict[str, LabelCodes], Label]:
     """Return each site's codes, checked against its values, and names for the two classes."""
-    tables = {column_key(name): names for name, names in data.class_names.items()}
-    names = {value_key(code): name for code, name in tables.get(column_key(column), {}).items()}
+    names = data.names_of_codes(column)
     by_key = {value_key(site): site for site in sites}
     if unknown := [site for site in data.site_codes if value_key(site) not in by_key]:
         raise BrainibError(f"data.site_codes names {listed(unknown)}, but the sites are {listed(sites)}.")

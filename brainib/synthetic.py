@@ -47,6 +47,11 @@ class SyntheticCohort:
         """The subnetwork's regions, counted from 0."""
         return np.random.default_rng(self.seed).permutation(self.regions)[:_PLANTED_REGIONS]
 
+    @property
+    def site_names(self) -> list[str]:
+        """The sites' names in the table."""
+        return [f"site-{number}" for number in range(1, len(self.sites) + 1)]
+
     def subjects(self) -> Iterator[tuple[str, bool, NDArray[np.float64]]]:
         """Yield each subject's site, whether they are a patient, and their time x regions series."""
         network = np.arange(self.regions) * _NETWORKS // self.regions
@@ -65,7 +70,7 @@ class SyntheticCohort:
                 sign = rng.choice([-1, 1]) if self.signal == "nonlinear" else 1
                 series[:, halves[0]] += shared
                 series[:, halves[1]] += sign * shared if patient and self.signal != "none" else other
-                yield f"site-{index + 1}", bool(patient), series
+                yield self.site_names[index], bool(patient), series
 
     def write(self, folder: Path) -> tuple[Path, Path]:
         """Write ``scans/``, ``participants.csv`` and ``planted_edges.csv``; return the first two paths."""

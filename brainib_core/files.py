@@ -11,6 +11,8 @@ from filelock import FileLock, Timeout
 
 from brainib_core.errors import BrainibError
 
+_INCIDENTAL = {".gitignore", ".DS_Store", "lost+found"}
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -47,6 +49,12 @@ def require_secret(path: Path) -> Path:
     if os.name == "posix" and path.stat().st_mode & 0o077:
         raise BrainibError(f"Other users can read the keys in {path}. Run: chmod 600 {path}")
     return path
+
+
+def require_vacant(path: Path) -> None:
+    """Refuse to make a folder of other things private, or to write among them."""
+    if path.exists() and not (path.is_dir() and {entry.name for entry in path.iterdir()} <= _INCIDENTAL):
+        raise BrainibError(f"{path} is not empty. Give --folder a new folder.")
 
 
 def make_private_folder(path: Path) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from brainib_core.models.base import Model
 from brainib_core.models.brainib import BrainIB
 from brainib_core.models.linear import Linear
@@ -18,3 +20,10 @@ def build_model(settings: ModelSettings, regions: Sequence[int]) -> Model:
             return PaperBrainIB(settings, regions)
         case LinearSettings():
             return Linear(settings, regions)
+
+
+def state_size(settings: ModelSettings, regions: Sequence[int]) -> int:
+    """Return the number of values in the model's parameters and buffers, without allocating them."""
+    with torch.device("meta"):
+        model = build_model(settings, regions)
+    return sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))

@@ -22,7 +22,7 @@ class LabelCodes:
     negative: frozenset[str]
     ignored: frozenset[str] = frozenset()
 
-    def check(self, values: Iterable[str | None]) -> None:
+    def check(self, values: Iterable[str | None], remedy: str = "with --positive, --negative or --ignore") -> None:
         """Refuse a code that is both classes, and a value that is neither: a guess could mislabel someone."""
         if both := (self.positive & self.negative) | (self.ignored & (self.positive | self.negative)):
             raise BrainibError(f"{self.column} = {listed(sorted(both))} is given two meanings. Give it one.")
@@ -30,7 +30,7 @@ class LabelCodes:
         if unmapped := present - self.positive - self.negative - self.ignored:
             raise BrainibError(
                 f"The column {self.column} holds the values {listed(sorted(present))}, and the study does not "
-                f"map {listed(sorted(unmapped))}. Assign each with --positive, --negative or --ignore."
+                f"map {listed(sorted(unmapped))}. Assign each {remedy}."
             )
 
     def classify(self, subject: Subject) -> bool | Exclusion:

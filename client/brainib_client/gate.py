@@ -23,6 +23,16 @@ from brainib_core.protocol.study import Study
 _MAX_REQUEST_CHARACTERS = 1_000_000
 
 
+def describe_cohort(labels: NDArray[np.bool_], min_group: int) -> Description:
+    """Return all that a site says about its cohort."""
+    smaller_class = min(int(labels.sum()), int((~labels).sum()))
+    if len(labels) < min_group:
+        return Description(0, Classes.SMALL)
+    if smaller_class >= min_group:
+        return Description(len(labels), Classes.BOTH)
+    return Description(len(labels), Classes.SMALL if smaller_class else Classes.ONE)
+
+
 class ReleaseGate:
     """Admits the requests that the study allows, and releases replies of the declared shape only."""
 
@@ -31,13 +41,7 @@ class ReleaseGate:
         self._study = study
         self._digest = study.digest()
         self._state_size = state_size
-        smaller_class = min(int(labels.sum()), int((~labels).sum()))
-        if len(labels) < study.min_group:
-            self.description = Description(0, Classes.SMALL)
-        elif smaller_class >= study.min_group:
-            self.description = Description(len(labels), Classes.BOTH)
-        else:
-            self.description = Description(len(labels), Classes.SMALL if smaller_class else Classes.ONE)
+        self.description = describe_cohort(labels, study.min_group)
 
     def admit(self, text: object, payload: object) -> tuple[Request, NDArray[np.float32]]:
         """Parse a request and its jobs' weights [jobs, state], or refuse it."""

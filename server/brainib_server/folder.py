@@ -11,9 +11,10 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from brainib_core.addresses import Address, join_address, split_address
 from brainib_core.documents import read_stored, read_toml, validate
 from brainib_core.errors import BrainibError, listed
-from brainib_core.files import require_secret, write_atomically
+from brainib_core.files import require_secret, safe_file_name, write_atomically
 from brainib_core.monitoring import Monitoring
 from brainib_core.protocol.identity import Card, Kit, coordinator_fingerprint
+from brainib_core.protocol.proposal import Proposal
 from brainib_core.protocol.study import Strict
 from brainib_server.certificates import expiry
 
@@ -56,6 +57,7 @@ class CoordinatorFolder:
         self.study_lock = path / ".study.lock"
         self._cards = path / "cards"
         self._seen = path / "seen"
+        self._begun = path / "begun"
 
     @classmethod
     def open(cls, path: str | Path) -> Self:
@@ -101,6 +103,10 @@ class CoordinatorFolder:
         """Return where the card with this node key lies if it is enrolled."""
         return self._cards / f"{hashlib.sha256(node_pem).hexdigest()[:32]}.json"
 
+    def kit_file(self, site: str) -> Path:
+        """Return where a site's kit is written, unless the user says otherwise."""
+        return self.path / "kits" / f"{safe_file_name(site)}.json"
+
     def seen_file(self, node_pem: bytes) -> Path:
         """Return the file whose time is a site's last contact. It is empty once the site has signed off."""
         return self._seen / self.card_file(node_pem).stem
@@ -123,6 +129,15 @@ class CoordinatorFolder:
         """Shut a site out from its next request on."""
         self.card_file(card.node_pem()).unlink()
         self.seen_file(card.node_pem()).unlink(missing_ok=True)
+
+    def begun(self) -> list[Proposal]:
+        """Return the runs that have begun to train."""
+        return [read_stored(Proposal, path) for path in self._begun.glob("[0-9a-f]*.json")]
+
+    def note_begun(self, proposal: Proposal) -> None:
+        """Record a run before its first sum, so that no later one repeats its rounds with other sites."""
+        self._begun.mkdir(exist_ok=True)
+        write_atomically(self._begun / f"{proposal.run}.json", proposal.text())
 
     def _public_key(self) -> str:
         return self.signing_key().public_key().public_bytes_raw().hex()

@@ -39,7 +39,9 @@ class RunFolder:
         return self.path / "folds" / f"{safe_file_name(held_out)}.safetensors"
 
     @contextmanager
-    def claim(self, parts: dict[str, str], inputs: Sequence[Path], *, overwrite: bool) -> Iterator[None]:
+    def claim(
+        self, parts: dict[str, str], inputs: Sequence[Path], *, overwrite: bool, proposal: str | None = None
+    ) -> Iterator[None]:
         """Hold the folder for the run that ``parts`` identify, keeping that run's earlier progress.
 
         Another run is displaced only with ``overwrite``. It then waits in ``replaced/`` until this one has
@@ -55,6 +57,8 @@ class RunFolder:
             if not self._continues(parts, overwrite):
                 self._clear()
                 write_atomically(self._identity, _Identity(parts=parts).model_dump_json(indent=2))
+                if proposal:
+                    write_atomically(self.proposal, proposal)
             yield
             if self.results.exists():
                 for aside in self._replaced.glob("run-*"):

@@ -29,6 +29,7 @@ class Tracker(Observer):
         timeout: float | None,
     ) -> None:
         self._folder = folder
+        self._proposal = proposal
         self._say = say
         self._timeout = timeout
         self._progress = Progress(
@@ -73,7 +74,9 @@ class Tracker(Observer):
     def completed(self, round_: int) -> None:
         """Note that ``round_`` rounds are done."""
         now, progress = time.monotonic(), self._progress
-        if self._round_began:
+        if self._round_began is None:
+            self._folder.note_begun(self._proposal)
+        else:
             progress.rounds_timed += 1
             progress.seconds_timed += now - self._round_began
         progress.round, self._round_began = round_, now

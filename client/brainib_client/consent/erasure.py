@@ -2,28 +2,41 @@
 
 import re
 import shutil
+from collections.abc import Collection
 
 from brainib_client.consent.approvals import Approval, Approvals
 from brainib_client.exclusions import Exclusion
 from brainib_client.folder import SiteFolder
-from brainib_client.identifiers import keys_in, subject_key
+from brainib_client.identifiers import keys_in
 from brainib_client.lists import write_site_lists
 from brainib_client.store import Store
 from brainib_core.errors import BrainibError
 from brainib_core.files import write_atomically
 
 
-def mentions(text: str, subject_id: str) -> bool:
-    """Say whether a text, such as a path or a log's line, has this ID in it."""
-    key = {subject_key(subject_id)}
-    return any(keys_in(part, key) for part in (text[:300], *re.split(r"[\s,;:/\\]+", text)))
+class _Pseudonyms:
+    """Stands in for a set of subject keys, of which only the pseudonyms are known."""
+
+    def __init__(self, folder: SiteFolder, tokens: Collection[str]) -> None:
+        self._folder = folder
+        self._tokens = tokens
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, tuple) and self._folder.keys.pseudonym("subject", *key) in self._tokens
 
 
-def concerns(exclusion: Exclusion, subject_id: str) -> bool:
-    """Say whether an exclusion is about this subject, or names them in a file's name or as a duplicate."""
-    if subject_key(exclusion.subject) == subject_key(subject_id):
+def mentions(text: str, folder: SiteFolder, tokens: Collection[str]) -> bool:
+    """Say whether a text, such as a path or a log's line, has the ID of one of these subjects in it."""
+    known = _Pseudonyms(folder, tokens)
+    return bool(tokens) and any(keys_in(part, known) for part in (text[:300], *re.split(r"[\s,;:/\\]+", text)))
+
+
+def concerns(exclusion: Exclusion, folder: SiteFolder, tokens: Collection[str]) -> bool:
+    """Say whether an exclusion is about one of these subjects, or names one in a file's name or as a duplicate."""
+    if folder.pseudonym(exclusion.subject) in tokens:
         return True
-    return (not exclusion.subject or exclusion.reason == "duplicate scan") and mentions(exclusion.detail, subject_id)
+    about_others = not exclusion.subject or exclusion.reason == "duplicate scan"
+    return about_others and mentions(exclusion.detail, folder, tokens)
 
 
 def forget(folder: SiteFolder, subject_id: str) -> list[Approval]:
@@ -43,7 +56,7 @@ def forget(folder: SiteFolder, subject_id: str) -> list[Approval]:
             approvals.save(approval)
             # The run can never be answered again, so its stored sums have no further use.
             shutil.rmtree(approvals.file(approval.id).with_name("replies"), ignore_errors=True)
-        exclusions = [case for case in manifest.exclusions if not concerns(case, subject_id)]
+        exclusions = [case for case in manifest.exclusions if not concerns(case, folder, {token})]
         kept = manifest.model_copy(
             update={"subjects": [manifest.subjects[row] for row in rows], "exclusions": exclusions}
         )
@@ -54,6 +67,6 @@ def forget(folder: SiteFolder, subject_id: str) -> list[Approval]:
             write_site_lists(Store.write(path, kept, *by_subject))
         if folder.error_log.exists():
             lines = folder.error_log.read_text(encoding="utf-8").splitlines(keepends=True)
-            write_atomically(folder.error_log, "".join(line for line in lines if not mentions(line, subject_id)))
+            write_atomically(folder.error_log, "".join(line for line in lines if not mentions(line, folder, {token})))
         folder.audit.add("forgot", group=1, studies=[approval.id for approval in affected])
     return affected

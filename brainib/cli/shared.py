@@ -1,0 +1,67 @@
+"""The options and the error handling that several commands have in common."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Option
+
+from brainib.terminal import printable
+from brainib_core.errors import BrainibError
+
+DATA, STUDY, MACHINE = "Reading the data", "The study", "This machine"
+
+
+def option(text: str, panel: str, metavar: str | None = None) -> object:
+    """Describe an option that is listed under a heading."""
+    return Option(help=text, rich_help_panel=panel, metavar=metavar, show_default=False)
+
+
+Out = Annotated[Path, Option(help="The run's folder. The same command resumes an interrupted run.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that the folder holds.")]
+Quiet = Annotated[bool, Option("--quiet", help="Print errors only.")]
+
+Preset = Annotated[str | None, option("A known data set's columns and codes: abide.", DATA, "NAME")]
+IdColumn = Annotated[str | None, option("The column of subject IDs.", DATA, "COLUMN")]
+SiteColumn = Annotated[str | None, option("The column of sites.", DATA, "COLUMN")]
+LabelColumn = Annotated[str | None, option("The column to predict.", DATA, "COLUMN")]
+Ignore = Annotated[str | None, option("Values whose subjects are left out.", DATA, "V[,V...]")]
+Atlas = Annotated[str | None, option("aal116 or power264. Otherwise regions are numbered.", DATA, "NAME")]
+Layout = Annotated[str | None, option("time-by-regions or regions-by-time, if files do not show it.", DATA, "WAY")]
+
+Model = Annotated[str | None, option("brainib (default), brainib-paper or linear.", STUDY, "NAME")]
+Evaluate = Annotated[str | None, option("loso (leave one site out; default) or none.", STUDY, "NAME")]
+Rounds = Annotated[int | None, option("Rounds of training. The default depends on the model.", STUDY, "N")]
+Seed = Annotated[int | None, option("The seed of every random stream (default 0).", STUDY, "N")]
+StudyFile = Annotated[Path | None, option("Further settings. Flags override it.", STUDY, "FILE.toml")]
+
+Workers = Annotated[int | None, option("Jobs that run at once (default: one a core).", MACHINE, "N")]
+Device = Annotated[Literal["auto", "cpu", "cuda"], option("auto takes CUDA when present.", MACHINE)]
+Precision = Annotated[Literal["auto", "float32", "bf16"], option("auto takes bf16 where the hardware has it.", MACHINE)]
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """End with a message and a status instead of a traceback."""
+    try:
+        yield
+    except (BrainibError, OSError) as error:
+        advice = ". Check the path, its permissions and the free space." if isinstance(error, OSError) else ""
+        print(printable(f"Error: {error}{advice}"), file=sys.stderr)
+        raise typer.Exit(1) from None
+    except MemoryError:
+        print("Error: out of memory. Try fewer --workers, or an atlas with fewer regions.", file=sys.stderr)
+        raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command to resume.", file=sys.stderr)
+        raise typer.Exit(130) from None
+
+
+@contextmanager
+def service() -> Iterator[None]:
+    """Like ``plain_errors``, for a process whose proper end is an interrupt."""
+    with plain_errors(), suppress(KeyboardInterrupt):
+        yield

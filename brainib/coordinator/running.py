@@ -1,0 +1,193 @@
+"""Running a study over the network: the simulation's ``ServerApp``, on the SuperLink's ``Grid``."""
+
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from brainib.configuration import configure, study_toml
+from brainib.coordinator import FOLDER
+from brainib.coordinator.proposing import complete_study, propose
+from brainib.display import Display
+from brainib.results import Results
+from brainib_core.documents import read_stored
+from brainib_core.errors import BrainibError, listed
+from brainib_core.files import exclusive, write_atomically
+from brainib_core.protocol.identity import digest_of
+from brainib_core.protocol.proposal import SOFTWARE, Proposal, proposal_id
+from brainib_server.app import create_server_app
+from brainib_server.checkpoint import Checkpoint
+from brainib_server.folder import CoordinatorFolder
+from brainib_server.link.grid import LinkGrid
+from brainib_server.link.state import LinkState
+from brainib_server.run_folder import RunFolder
+from brainib_server.seal import Seal
+from brainib_server.status import read_status
+from brainib_server.tracker import Tracker
+
+
+def run(
+    out: str | Path,
+    *,
+    preset: str | None = None,
+    positive: str | None = None,
+    negative: str | None = None,
+    atlas: str | None = None,
+    regions: int | Sequence[int] = (),
+    model: str | None = None,
+    evaluate: str | None = None,
+    rounds: int | None = None,
+    seed: int | None = None,
+    study: str | Path | None = None,
+    sites: Sequence[str] = (),
+    timeout: float | None = None,
+    overwrite: bool = False,
+    folder: str | Path = FOLDER,
+    quiet: bool = False,
+) -> Results:
+    """Offer a study to the sites, wait for their approval, and run it. The same call resumes it.
+
+    Parameters
+    ----------
+    out
+        The run's folder.
+    preset, positive, negative
+        The names of the two classes, or a data set that has them.
+    atlas, regions
+        The sites' atlas, or the number of regions in each view.
+    model, evaluate, rounds, seed, study, overwrite
+        As for ``brainib.simulate``. A simulation's ``study.toml`` names the classes and the views too.
+    sites
+        The roster. By default every enrolled site.
+    timeout
+        Give up, losing nothing, when a site has owed a reply for this many seconds. By default the study waits.
+    """
+    started, home, paths = time.monotonic(), CoordinatorFolder.open(folder), RunFolder(Path(out))
+    flags = {"seed": seed, "evaluate": evaluate, "model": {"name": model}, "training": {"rounds": rounds}}
+    configuration = configure(Path(study) if study else None, flags | {"data": {"preset": preset}})
+    counts = [regions] if isinstance(regions, int) else regions
+    wanted, keep_seed = complete_study(configuration, positive, negative, atlas, counts), "seed" in configuration.recipe
+    with _sole_study(home):
+        before = _proposal_in(paths) if paths.proposal.exists() and not (overwrite and paths.results.exists()) else None
+        roster = list({name.strip().casefold(): home.card(name) for name in sites}.values())
+        if before and not keep_seed:
+            wanted = wanted.model_copy(update={"seed": before.study.seed})
+        if before and before.study == wanted and paths.checkpoint.exists() and not (roster or overwrite):
+            roster = list(before.roster)  # A site that has enrolled since is no reason to start again.
+        roster = roster or list(home.cards().values())
+        if before and (before.study, set(before.roster), before.software) == (wanted, set(roster), SOFTWARE):
+            proposal = before
+        else:
+            proposal = propose(wanted, roster, home.begun(), keep_seed=keep_seed)
+        return _conduct(home, paths, proposal, timeout, Display(quiet), started, overwrite=overwrite)
+
+
+def resume(
+    out: str | Path | None = None,
+    *,
+    without: Sequence[str] = (),
+    timeout: float | None = None,
+    folder: str | Path = FOLDER,
+    quiet: bool = False,
+) -> Results:
+    """Go on with the run in ``out``, by default the latest, after its last whole round.
+
+    ``without`` names sites to leave behind. That is a new run, which the others must approve: it starts from round
+    1 with other weights, so that no round is summed over two rosters.
+    """
+    started, home, display = time.monotonic(), CoordinatorFolder.open(folder), Display(quiet)
+    if out is None:
+        if not (latest := read_status(home).study):
+            raise BrainibError("This coordinator has run no study. Start one with `brainib coordinator run`.")
+        out = latest.out
+    paths = RunFolder(Path(out))
+    with _sole_study(home):
+        proposal = _proposal_in(paths)
+        if proposal.software != SOFTWARE:
+            raise BrainibError(
+                f"This run began with brainib-fed {proposal.software}. Install that, or start a new run."
+            )
+        leaving = {name.strip().casefold() for name in without}
+        # A site that has already been left behind may be named again, since the same command must resume.
+        known = {name.casefold() for other in (proposal, *home.begun()) for name in (*other.sites, *home.cards())}
+        if unknown := leaving - known:
+            raise BrainibError(
+                f"There is no site called {listed(sorted(unknown))}. This run has {listed(proposal.sites)}."
+            )
+        staying = [card for card in proposal.roster if card.name.casefold() not in leaving]
+        if changed := len(staying) < len(proposal.roster):
+            if paths.results.exists():
+                raise BrainibError(f"{paths.path} has finished. Start a new run with --site for each site that stays.")
+            proposal = propose(proposal.study, staying, home.begun(), keep_seed=False)
+            display.say("Fewer sites make a new run: it starts from round 1, once each of them has approved it.")
+        return _conduct(home, paths, proposal, timeout, display, started, overwrite=changed)
+
+
+def _sole_study(home: CoordinatorFolder) -> AbstractContextManager[None]:
+    return exclusive(home.study_lock, "A study is already running. `brainib coordinator status` shows it.")
+
+
+def _proposal_in(paths: RunFolder) -> Proposal:
+    if not paths.proposal.is_file():
+        raise BrainibError(f"{paths.path} holds no deployed run. Start one with `brainib coordinator run`.")
+    return read_stored(Proposal, paths.proposal)
+
+
+def _conduct(
+    home: CoordinatorFolder,
+    paths: RunFolder,
+    proposal: Proposal,
+    timeout: float | None,
+    display: Display,
+    started: float,
+    *,
+    overwrite: bool,
+) -> Results:
+    study = proposal.study
+    identity = {
+        "settings": study.digest(),
+        "sites": digest_of("roster", *(card.signature for card in proposal.roster)).hex(),
+        "software version": SOFTWARE,
+    }
+    with paths.claim(identity, [home.path], overwrite=overwrite, proposal=proposal.text()):
+        if paths.results.exists():
+            display.say(f"{paths.path} already holds this run, finished. Nothing was changed.")
+        else:
+            write_atomically(paths.study, study_toml(study))
+            display.say(
+                f"Study {proposal_id(proposal.text())}: {study.model.name}, {study.label.positive} against "
+                f"{study.label.negative}, seed {study.seed}, at {listed(proposal.sites, 20)}."
+            )
+            _federate(home, paths, proposal, timeout, display, started)
+    results = Results(paths.path)
+    display.results(study, results.record, paths.path)
+    return results
+
+
+def _federate(
+    home: CoordinatorFolder,
+    paths: RunFolder,
+    proposal: Proposal,
+    timeout: float | None,
+    display: Display,
+    started: float,
+) -> None:
+    seal, state = Seal(proposal, home.signing_key()), LinkState(home.database)
+    tracker = Tracker(home, proposal, paths.path, display.say, timeout)
+    error: str | None = "It was interrupted."
+    try:
+        with display.rounds(proposal.study, len(proposal.roster), resuming=paths.checkpoint.exists()) as show:
+
+            def on_round(checkpoint: Checkpoint) -> None:
+                tracker.completed(checkpoint.round)
+                show(checkpoint)
+
+            grid = LinkGrid(state, proposal.roster)
+            create_server_app(proposal.study, paths, on_round, started, seal, tracker)(grid, grid.context())
+        error = None
+    except BrainibError as problem:
+        error = str(problem)
+        raise
+    finally:
+        tracker.ended(error)
+        state.end_run()

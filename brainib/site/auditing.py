@@ -1,0 +1,56 @@
+"""Showing and verifying a site's audit log."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from brainib.display import Display
+from brainib.site import FOLDER
+from brainib_client.audit import Entry
+from brainib_client.folder import SiteFolder
+from brainib_core.errors import BrainibError
+
+_COLUMNS = ("n", "time", "event", "study", "type", "round", "bytes", "group", "digest")
+_HIDDEN = {*_COLUMNS, "version", "previous", "hash", "chunk", "roster"}
+_SHORT = 8
+
+
+def audit(
+    *, last: int = 20, anchor: str | None = None, folder: str | Path = FOLDER, quiet: bool = False
+) -> list[Entry]:
+    """Verify the whole audit log, show each study's totals and the ``last`` entries, and return every entry.
+
+    ``anchor`` is a hash that an earlier audit printed: the log must still hold that entry and all before it.
+    """
+    log, display = SiteFolder.open(folder).audit, Display(quiet)
+    entries = list(log.entries())
+    if anchor and not any(entry["hash"] == anchor.strip().casefold() for entry in entries):
+        raise BrainibError(f"No entry of {log.path} has that hash, so it was cut or rewritten. Check the whole hash.")
+    if last > 0:
+        display.table([*map(str.capitalize, _COLUMNS), ""], map(_row, entries[-last:]))
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for entry in (entry for entry in entries if entry["event"] in ("request", "release", "replay", "refusal")):
+        total = totals[entry.get("study", "none named")]
+        total[entry["event"]] += entry.get("repeats", 1)
+        total["bytes"] += entry["bytes"] if entry["event"] in ("release", "replay") else 0
+    if totals:
+        display.table(
+            ["Study", "Requests", "Releases", "Sent again", "Refusals", "Sent"],
+            (
+                (study, total["request"], total["release"], total["replay"], total["refusal"], decimal(total["bytes"]))
+                for study, total in totals.items()
+            ),
+        )
+    display.say(
+        f"All {len(entries)} entries of {log.path} verify. Keep the last one's hash elsewhere, for --anchor:\n"
+        f"  {entries[-1]['hash']}"
+    )
+    return entries
+
+
+def _row(entry: Entry) -> list[object]:
+    shown = entry | {name: entry[name][:_SHORT] for name in ("study", "digest") if name in entry}
+    shown["time"] = entry["time"][:19].replace("T", " ")
+    rest = ", ".join(f"{name} {value}" for name, value in entry.items() if name not in _HIDDEN)
+    return [*(shown.get(name) or "" for name in _COLUMNS), rest]

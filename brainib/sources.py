@@ -1,0 +1,89 @@
+"""Finding the subjects of a table and their scans, for a simulation and for a hospital alike."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from brainib.configuration import Reading
+from brainib_client.exclusions import Exclusion, Unusable
+from brainib_client.layout import ViewFormat, survey
+from brainib_client.participants import Participant, ScanFiles, join
+from brainib_client.table import Row, Table, is_missing, read_table, value_key
+from brainib_client.timeseries import Series, read_series
+from brainib_core.connectome.regions import atlas_name
+from brainib_core.errors import BrainibError
+
+ID_COLUMNS = ("participant_id", "subject_id", "sub_id", "subject", "participant", "id")
+SITE_COLUMNS = ("site", "site_id", "centre", "center")
+LABEL_COLUMNS = ("label", "diagnosis", "dx", "dx_group", "group")
+_SURVEYED, _SURVEYED_PER_SITE = 16, 4
+
+
+class Found(NamedTuple):
+    """Each site's participants, and what was left out at each ("" if the site is unknown)."""
+
+    sites: dict[str, list[Participant]]
+    exclusions: dict[str, list[Exclusion]]
+
+
+def open_table(path: Path, data: Reading) -> tuple[Table, str]:
+    """Return the participants table and its column of IDs."""
+    names = [data.id_column] if data.id_column else ID_COLUMNS
+    table = read_table(path, names)
+    return table, table.column(names, "--id-column")
+
+
+def site_column(table: Table, data: Reading) -> str:
+    """Return the column of sites."""
+    return table.column([data.site_column] if data.site_column else SITE_COLUMNS, "--site-column")
+
+
+def label_column(table: Table, data: Reading) -> str:
+    """Return the column to predict."""
+    return table.column([data.label] if data.label else LABEL_COLUMNS, "--label")
+
+
+def site_namer(rows: Sequence[Row], column: str, data: Reading) -> Callable[[Row], str]:
+    """Return the function from a row to its site. ``NYU`` and ``nyu`` are one site, spelt the commoner way."""
+    spellings = Counter(row[column] for row in rows if not is_missing(row[column]))
+    names = {value_key(name): name for name in sorted(spellings, key=lambda name: (spellings[name], name))}
+    merged = {value_key(name): target for name, target in data.merge_sites.items()}
+    names |= {value_key(target): target for target in merged.values()} | merged
+    return lambda row: names.get(value_key(row[column]), "")
+
+
+def find_subjects(table: Table, id_column: str, site_of: Callable[[Row], str], views: Sequence[ScanFiles]) -> Found:
+    """Join the rows to the files, or say why none would."""
+    people, exclusions = join(table.rows, id_column, site_of, views)
+    if not people:
+        reasons = {exclusion.reason: exclusion for group in exclusions.values() for exclusion in group}
+        examples = "".join(f"\n  {reason}: {case.subject} {case.detail}" for reason, case in reasons.items())
+        raise BrainibError(
+            f"No row of {table.path.name} was joined to a scan by its {id_column}. Check --id-column and "
+            f"--scans. For example:{examples}"
+        )
+    sites: dict[str, list[Participant]] = defaultdict(list)
+    for person in sorted(people, key=lambda person: person.site):
+        sites[person.site].append(person)
+    return Found(dict(sites), exclusions)
+
+
+def view_format(index: int, view: ScanFiles, sites: Mapping[str, Sequence[Participant]], data: Reading) -> ViewFormat:
+    """Work out how a view's files are laid out, from a few of each site's."""
+    sample: list[Series] = []
+    problem = None
+    for members in sites.values():
+        wanted = len(sample) + max(_SURVEYED_PER_SITE, _SURVEYED // len(sites))
+        for person in members:
+            try:
+                sample.append(read_series(person.scans[index]))
+            except Unusable as error:
+                problem = problem or error.detail
+            if len(sample) == wanted:
+                break
+    if not sample:
+        raise BrainibError(f"No scan in {view.folder} can be read. For example, {problem}.")
+    name = next(iter(sites.values()))[0].scans[index].name
+    implied = (atlas_name(atlas) for part, atlas in data.atlas_by_file_name.items() if part in name)
+    return survey(view.name, sample, data.atlas or next(implied, None), data.layout)
