@@ -34,7 +34,7 @@ def approve(
     yes
         Do not ask. It needs the whole ID or the file, so that the coordinator cannot choose what is approved.
     trim
-        Leave out as few subjects as keeps the cohort ``min_group`` away from each that has been released.
+        Leave out enough subjects to keep the cohort ``min_group`` away from each that has been released.
     accept_exposure
         Take part although the study has fewer sites than the policy asks for.
     accept_new_key
@@ -93,7 +93,7 @@ def review_study(
 ) -> consent.Review:
     """Set a proposal beside the site's data and policy."""
     before = Approvals(site).get(proposal_id(text))
-    if before and before.released:
+    if before:
         codes = before.codes
     else:
         codes = label_codes(site, site.store().manifest, consent.read_proposal(text).study.label)

@@ -128,8 +128,8 @@ def _latest_study(site: SiteFolder) -> str | None:
 
 def _study(site: SiteFolder, text: str, display: Display) -> str:
     approval = Approvals(site).get(proposal_id(text))
-    standing = approval is not None and not approval.withdrawn_at
-    reviewed = review_study(site, text, accept_exposure=bool(approval and approval.exposed), trim=standing)
+    standing = approval and not approval.withdrawn_at and approval.coordinator == site.kit().signing_key
+    reviewed = review_study(site, text, accept_exposure=bool(approval and approval.exposed))
     display.say("")
     brief(display, site, reviewed)
     display.say("")

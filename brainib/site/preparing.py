@@ -16,7 +16,7 @@ from brainib_client.layout import ViewFormat
 from brainib_client.lists import write_site_lists
 from brainib_client.participants import Participant, find_views
 from brainib_client.prepare import prepare_store
-from brainib_client.store import Store
+from brainib_client.store import Store, Subject
 from brainib_client.table import Row, Table, column_key, value_key
 from brainib_core.errors import BrainibError, listed
 from brainib_core.threads import steady_pool
@@ -31,9 +31,14 @@ def prepare(*, workers: int | None = None, folder: str | Path = FOLDER, quiet: b
     if workers is not None and workers < 1:
         raise BrainibError(f"--workers is {workers}. Give 1 or more.")
     with site.editing(), in_site_terms(site), steady_pool(workers) as pool:
-        people, formats, left_out = _find(site, data, display)
+        forgotten = site.forgotten()
+        people, formats, left_out = _find(site, data, forgotten, display)
+
+        def is_barred(subject: Subject) -> bool:
+            return bool(site.pseudonyms(subject) & forgotten)
+
         with display.progress("Reading scans", len(people)) as update, site.new_store() as path:
-            store = prepare_store(path, people, formats, graphs, pool, lambda: update(next(done)), left_out)
+            store = prepare_store(path, people, formats, graphs, pool, lambda: update(next(done)), left_out, is_barred)
             if not store.manifest.subjects:
                 display.exclusions(store.manifest.exclusions, None)
                 raise BrainibError("No scan can be used, so the store was left as it was.")
@@ -57,7 +62,7 @@ def forget(subject: str, *, folder: str | Path = FOLDER, quiet: bool = False) ->
         fate = (
             "sums that include them have been released. Ask the coordinator to discard its models, and for a new run"
             if approval.released
-            else "nothing has been released. Approve it again to take part without them"
+            else "no sum has been released. Ask the coordinator for a new run"
         )
         display.say(f"  Study {approval.id} ({study.label.positive} against {study.label.negative}): {fate}.")
     if not affected:
@@ -67,7 +72,7 @@ def forget(subject: str, *, folder: str | Path = FOLDER, quiet: bool = False) ->
 
 
 def _find(
-    site: SiteFolder, data: SiteData, display: Display
+    site: SiteFolder, data: SiteData, forgotten: set[str], display: Display
 ) -> tuple[list[Participant], list[ViewFormat], list[Exclusion]]:
     name, table_path = site.keys.name, _located(site, data.participants or "")
     table, id_column = sources.open_table(table_path, data)
@@ -76,7 +81,6 @@ def _find(
         display.say(f"{others} rows of {table_path.name} belong to other sites, and are not read.")
     views = find_views([_located(site, path) for path in data.scans], skip=[table_path, site.path])
     sites, exclusions = sources.find_subjects(table, id_column, site_of, views)
-    forgotten = site.forgotten()
     people = [person for person in sites.get(name, []) if site.pseudonym(person.id) not in forgotten]
     if not people:
         raise BrainibError(f"No subject of {name} in {table_path.name} has a scan. Check --scans.")

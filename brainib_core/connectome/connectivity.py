@@ -1,5 +1,6 @@
 """Fisher-z connectivity. Edges are the upper triangle, row by row; NaN marks a missing edge."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -47,6 +48,17 @@ def hide_rare_edges(edges: NDArray[np.float32], min_group: int) -> None:
     Otherwise a difference between two sums over sites could isolate those subjects' values.
     """
     edges[:, np.isfinite(edges).sum(axis=0) < min_group] = np.nan
+
+
+def cover_gaps(edges: NDArray[np.float32], seeds: Sequence[int]) -> None:
+    """Fill, in place, each subject's missing edges with draws like the other subjects' values, by their own seed."""
+    missing = np.isnan(edges)
+    gaps = missing & ~missing.all(axis=0)
+    columns = np.flatnonzero(gaps.any(axis=0))
+    means, spreads = np.nanmean(edges[:, columns], axis=0), np.nanstd(edges[:, columns], axis=0)
+    for row in np.flatnonzero(gaps.any(axis=1)).tolist():
+        own, draws = gaps[row, columns], np.random.default_rng(seeds[row]).normal(size=edges.shape[1:])
+        edges[row, columns[own]] = (means + spreads * draws[columns])[own]
 
 
 def standardize(edges: NDArray[np.float32]) -> NDArray[np.float32]:

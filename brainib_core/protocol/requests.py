@@ -36,10 +36,14 @@ class Describe(_Request):
 
 
 class Train(_Request):
-    """Ask for each job's ``Losses``, direction and buffers, times the number of subjects. Summed."""
+    """Ask for each job's ``Losses``, direction and buffers, times the number of subjects. Summed.
+
+    With ``cover_gaps``, sites train on noise in place of their subjects' missing edges.
+    """
 
     kind: Literal["train"] = "train"
     round: int = Field(ge=1)
+    cover_gaps: bool = False
 
 
 class Evaluate(_Request):

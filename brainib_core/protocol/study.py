@@ -110,7 +110,9 @@ class Recipe(Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _fill_defaults(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
         model, training = given.get("model", {}), given.get("training", {})
         if isinstance(model, dict):
             model = {"name": BrainIBSettings.name} | model

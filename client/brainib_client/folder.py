@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from brainib_client.audit import AuditLog
 from brainib_client.identifiers import subject_key
 from brainib_client.keys import SiteKeys
-from brainib_client.store import MANIFEST, Store
+from brainib_client.store import MANIFEST, Store, Subject
 from brainib_core.documents import read_stored, read_toml, validate
 from brainib_core.errors import BrainibError
 from brainib_core.files import exclusive, require_secret, sync_folder, write_atomically
@@ -141,13 +141,21 @@ class SiteFolder:
         """Return the token for a subject, however their ID is spelt."""
         return self.keys.pseudonym("subject", *subject_key(subject_id))
 
+    def scan_pseudonyms(self, subject: Subject) -> list[str]:
+        """Return a token for each of a subject's scans."""
+        return [self.keys.pseudonym("scan", scan.digest) for scan in subject.scans]
+
+    def pseudonyms(self, subject: Subject) -> set[str]:
+        """Return every token by which a stored subject is known."""
+        return {self.pseudonym(subject.id), *self.scan_pseudonyms(subject)}
+
     def forgotten(self) -> set[str]:
-        """Return the pseudonyms of the subjects who must never be read again."""
+        """Return the pseudonyms of the subjects and scans that must never be read again."""
         return read_stored(_Forgotten, self._forgotten).pseudonyms if self._forgotten.exists() else set()
 
-    def add_forgotten(self, pseudonym: str) -> None:
+    def add_forgotten(self, pseudonyms: set[str]) -> None:
         """Bar a subject for good."""
-        write_atomically(self._forgotten, _Forgotten(pseudonyms=self.forgotten() | {pseudonym}).model_dump_json())
+        write_atomically(self._forgotten, _Forgotten(pseudonyms=self.forgotten() | pseudonyms).model_dump_json())
 
     def stamp(self, *others: Path) -> list[tuple[int, int] | None]:
         """Return a value that changes when the settings, the store or one of ``others`` does."""

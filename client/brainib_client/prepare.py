@@ -33,10 +33,11 @@ def prepare_store(
     pool: Executor,
     on_subject: Callable[[], None],
     left_out: Sequence[Exclusion] = (),
+    is_barred: Callable[[Subject], bool] = lambda subject: False,
 ) -> Store:
     """Read one site's participants in parallel. A scan that cannot be used excludes its subject only.
 
-    ``left_out`` are earlier exclusions for the store to keep.
+    ``left_out`` are earlier exclusions for the store to keep. Of a subject who ``is_barred`` it keeps nothing.
     """
 
     def prepare(person: Participant) -> list[_Prepared] | Exclusion:
@@ -53,10 +54,11 @@ def prepare_store(
         if isinstance(outcome, Exclusion):
             manifest.exclusions.append(outcome)
         else:
-            scans = [prepared.scan for prepared in outcome]
-            manifest.subjects.append(Subject(id=person.id, covariates=person.covariates, scans=scans))
-            series.append([prepared.series for prepared in outcome])
-            edges.append([prepared.edges for prepared in outcome])
+            subject = Subject(id=person.id, covariates=person.covariates, scans=[prepared.scan for prepared in outcome])
+            if not is_barred(subject):
+                manifest.subjects.append(subject)
+                series.append([prepared.series for prepared in outcome])
+                edges.append([prepared.edges for prepared in outcome])
         on_subject()
     wrong = [exclusion for exclusion in manifest.exclusions if exclusion.reason == WRONG_REGIONS]
     if len(wrong) > max(1, len(manifest.subjects)):

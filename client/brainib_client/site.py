@@ -1,6 +1,7 @@
 """A site in a study: it keeps its graphs on the device and computes the answer to each request."""
 
 from collections.abc import Mapping
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from brainib_client.cohort import Cohort
 from brainib_client.engine import Engine
 from brainib_client.gate import ReleaseGate
 from brainib_client.store import Store
-from brainib_core.connectome.connectivity import hide_rare_edges, standardize
+from brainib_core.connectome.connectivity import cover_gaps, hide_rare_edges, standardize
 from brainib_core.evaluation.counts import exact_tally, histogram
 from brainib_core.models.linear import Linear
 from brainib_core.protocol.codes import Code, Refusal
@@ -36,6 +37,7 @@ class Site:
         self._subjects = self._trainees = self._load(cohort.store, rows, self._labels)
         if not trainable.all():  # Centred on their own: the others' mean would carry those who are left out.
             self._trainees = self._load(cohort.store, rows[trainable], self._labels[trainable])
+        self._load_covered = cache(partial(self._load, cohort.store, rows[trainable], self._labels[trainable], True))
         training = study.training
         self._work = LocalWork(
             epochs=training.local_epochs,
@@ -57,11 +59,13 @@ class Site:
         """Return how many subjects the reply to a request is computed from."""
         return len(self._trainees if isinstance(request, Train) else self._subjects)
 
-    def _load(self, store: Store, rows: NDArray[np.intp], labels: NDArray[np.bool_]) -> Subjects:
+    def _load(self, store: Store, rows: NDArray[np.intp], labels: NDArray[np.bool_], cover: bool = False) -> Subjects:
         study, device, views = self._study, self._engine.hardware.device, []
         for index, regions in enumerate(study.regions):
             connectivity = store.connectivity(index)[rows]
             hide_rare_edges(connectivity, study.min_group)
+            if cover:  # Seeded by the scan itself, which nobody outside the site knows.
+                cover_gaps(connectivity, [int(store.manifest.subjects[row].scans[index].digest, 16) for row in rows])
             features = standardize(connectivity) if study.model.standardize else np.nan_to_num(connectivity)
             view = self._engine.model().model.prepare(features, connectivity, regions, study.graphs.density)
             views.append(tuple(tensor.to(device) for tensor in view))
@@ -79,7 +83,7 @@ class Site:
                 return exact_tally(self._scores(weights), self._labels)
 
     def _train(self, request: Train, weights: NDArray[np.float32]) -> NDArray[np.float64]:
-        engine, trainees = self._engine, self._trainees
+        engine, trainees = self._engine, self._load_covered() if request.cover_gaps else self._trainees
         # The job that holds this site out keeps its zeros.
         rows = [row for row, job in enumerate(request.jobs) if job.held_out != self.name]
         reply = np.zeros((len(weights), LOSSES + weights.shape[1]))

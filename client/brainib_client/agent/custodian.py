@@ -109,7 +109,7 @@ class Custodian:
                 "replay" if replayed else "release",
                 **about | {"bytes": len(vector), "digest": hashlib.sha256(vector).hexdigest()},
                 group=session.site.group_size(request),
-                masked=not isinstance(request, Describe | Measure),
+                masked=not isinstance(request, Describe | Measure) and len(session.approval.proposal.roster) > 1,
             )
         self._metrics.released(place, replayed)
         return {"vector": vector, "signature": self._folder.keys.signing_key.sign(reply_digest(digest, vector))}

@@ -40,23 +40,32 @@ def concerns(exclusion: Exclusion, folder: SiteFolder, tokens: Collection[str]) 
 
 
 def forget(folder: SiteFolder, subject_id: str) -> list[Approval]:
-    """Erase a subject, bar them from future stores, and return the approvals whose cohort had them."""
+    """Erase a subject, bar them from future stores, and return the approvals whose cohort had them.
+
+    Their scans identify them too, under a second ID or an earlier one.
+    """
     token, approvals = folder.pseudonym(subject_id), Approvals(folder)
     with folder.editing(), folder.lock:
-        store = folder.store()
+        store, register = folder.store(), approvals.all()
         manifest = store.manifest
-        rows = [row for row, subject in enumerate(manifest.subjects) if folder.pseudonym(subject.id) != token]
-        affected = [approval for approval in approvals.all() if token in approval.members]
+        stored = [folder.pseudonyms(subject) for subject in manifest.subjects]
+        approved = [member.scans for approval in register if (member := approval.members.get(token))]
+        own = [tokens for tokens in stored if token in tokens] or approved
         listed = any(case.subject and folder.pseudonym(case.subject) == token for case in manifest.exclusions)
-        if len(rows) == len(manifest.subjects) and not (affected or listed or token in folder.forgotten()):
+        if not (own or listed or token in folder.forgotten()):
             raise BrainibError(f"No subject of this site has the ID {subject_id}. Look for it in {store.path}.")
-        folder.add_forgotten(token)  # First: from here on nothing about them is released, even after a kill.
-        for approval in affected:
-            approval.members[token] = None
-            approvals.save(approval)
-            # The run can never be answered again, so its stored sums have no further use.
-            shutil.rmtree(approvals.file(approval.id).with_name("replies"), ignore_errors=True)
-        exclusions = [case for case in manifest.exclusions if not concerns(case, folder, {token})]
+        gone = {token}.union(*own)
+        gone = gone.union(*(tokens for tokens in stored if tokens & gone))
+        folder.add_forgotten(gone)  # First: from here on nothing about them is released, even after a kill.
+        rows, affected = [row for row, tokens in enumerate(stored) if not tokens & gone], []
+        for approval in register:
+            if theirs := [who for who, m in approval.members.items() if gone & {who, *(m.scans if m else ())}]:
+                approval.members |= dict.fromkeys(theirs)
+                approvals.save(approval)
+                affected.append(approval)
+                # The run can never be answered again, so its stored sums have no further use.
+                shutil.rmtree(approvals.file(approval.id).with_name("replies"), ignore_errors=True)
+        exclusions = [case for case in manifest.exclusions if not concerns(case, folder, gone)]
         kept = manifest.model_copy(
             update={"subjects": [manifest.subjects[row] for row in rows], "exclusions": exclusions}
         )
@@ -67,6 +76,6 @@ def forget(folder: SiteFolder, subject_id: str) -> list[Approval]:
             write_site_lists(Store.write(path, kept, *by_subject))
         if folder.error_log.exists():
             lines = folder.error_log.read_text(encoding="utf-8").splitlines(keepends=True)
-            write_atomically(folder.error_log, "".join(line for line in lines if not mentions(line, folder, {token})))
+            write_atomically(folder.error_log, "".join(line for line in lines if not mentions(line, folder, gone)))
         folder.audit.add("forgot", group=1, studies=[approval.id for approval in affected])
     return affected

@@ -1,6 +1,7 @@
 """A cohort as an approval pins it, and how far two cohorts are apart."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ def members_of(cohort: Cohort, folder: SiteFolder, min_group: int) -> Members:
     members: Members = {}
     for row, positive, trained in zip(cohort.rows, cohort.labels, cohort.trainable(min_group), strict=True):
         subject = cohort.store.manifest.subjects[row]
-        scans = [folder.keys.pseudonym("scan", scan.digest) for scan in subject.scans]
+        scans = folder.scan_pseudonyms(subject)
         missing = [scan.missing_regions for scan in subject.scans]
         members[folder.pseudonym(subject.id)] = Member(bool(positive), bool(trained), scans, missing)
     return members
@@ -61,22 +62,66 @@ def smallest_difference(old: Members, new: Members) -> int | None:
     both = [(a, b) for token, other in pairs.items() if (a := old[other]) and (b := new[token])]
     relabelled = sum(a.positive != b.positive for a, b in both)
     rescanned = sum(not (set(a.scans) <= set(b.scans) or set(b.scans) <= set(a.scans)) for a, b in both)
-    retrained = sum(a.trained != b.trained for a, b in both) + sum(not member or member.trained for member in moved)
     changes = (0, relabelled, len(both) - relabelled, rescanned)  # The third is for classes named the other way round.
-    groups = [len(moved) + change for change in changes] + [retrained]
+    groups = [len(moved) + change for change in changes]
     groups += _edge_groups(moved) if moved else []
     return min((group for group in groups if group), default=None)
 
 
 def _edge_groups(members: list[Member | None]) -> list[int]:
     """Return how many of these subjects have an edge, for each kind of edge: min_group holds for every one."""
-    gaps = [{(view, at) for view, regions in enumerate(m.missing) for at in regions} if m else set() for m in members]
+    gaps = [{(view, at) for view, regions in enumerate(m.missing) for at in regions} for m in members if m]
     places = {place for gap in gaps for place in gap}
     observed = np.array([[True, *(place not in gap for place in places)] for gap in gaps], np.float32)
-    return [int(count) for count in np.unique(observed.T @ observed)]
+    observed = observed.reshape(len(gaps), len(places) + 1)
+    # Nothing is known of a forgotten subject: they may lack any edge, or be alone in having it.
+    return [max(int(count), len(gaps) < len(members)) for count in np.unique(observed.T @ observed)]
 
 
-def trimming_order(new: Members, released: Iterable[Mapping[str, object]]) -> list[str]:
-    """Return whom to leave out first: newcomers, then by pseudonym, which no label or coordinator can steer."""
+class Split(NamedTuple):
+    """A group that has always been released together, and that a new cohort divides. ``kept`` are in it."""
+
+    kept: list[str]
+    smaller_part: int
+
+
+def splits(released: Sequence[Members], new: Members) -> list[Split]:
+    """Return how ``new`` divides the groups that sums over all these cohorts, added and subtracted, cannot part.
+
+    Comparing cohorts in pairs is not enough: leaving the same five out twice cancels them.
+    """
+    people = _identities([*released, new])
+    found = []
+    for trained_only in (False, True):
+        *earlier, present = (
+            {person[token]: token for token, m in cohort.items() if not (trained_only and m and not m.trained)}
+            for person, cohort in zip(people, [*released, new], strict=True)
+        )
+        groups = defaultdict(list)
+        for who in set(present).union(*earlier):
+            groups[tuple(who in cohort for cohort in earlier)].append(who)
+        for where, group in groups.items():
+            kept = sorted(present[who] for who in group if who in present)
+            if not any(where):
+                found.append(Split(kept, len(kept)))
+            elif 0 < len(kept) < len(group):
+                found.append(Split(kept, min(len(kept), len(group) - len(kept))))
+    return found
+
+
+def _identities(cohorts: Sequence[Members]) -> list[dict[str, str]]:
+    """Give each person one name in all cohorts, following them through changes of ID."""
+    names: list[dict[str, str]] = []
+    for at, cohort in enumerate(cohorts):
+        own = {token: f"{at} {token}" for token in cohort}
+        for earlier, known in zip(cohorts, names, strict=False):
+            own |= {token: known[other] for token, other in counterparts(earlier, cohort).items()}
+        names.append(own)
+    return names
+
+
+def next_to_trim(released: Sequence[Members], new: Members, least: int) -> str:
+    """Return whom to leave out: one of a group that is divided badly, else a newcomer. No label steers it."""
     known = {token for members in released for token in members}
-    return sorted(new, key=lambda token: (token in known, token))
+    divided = [token for split in splits(released, new) if split.smaller_part < least for token in split.kept]
+    return min(divided or new, key=lambda token: (token in known, token))

@@ -7,11 +7,12 @@ from datetime import UTC, datetime
 from brainib_client.cohort import Cohort, LabelCodes, select_cohort
 from brainib_client.consent import rules
 from brainib_client.consent.approvals import Approval, Approvals, parse_proposal
-from brainib_client.consent.members import Members, members_of, narrowed, trimming_order
+from brainib_client.consent.members import Members, members_of, narrowed, next_to_trim
 from brainib_client.exclusions import Exclusion
 from brainib_client.folder import SiteFolder
 from brainib_core.errors import BrainibError
 from brainib_core.protocol.codes import Refusal
+from brainib_core.protocol.identity import Card
 from brainib_core.protocol.proposal import SOFTWARE, Proposal, proposal_id
 
 
@@ -27,6 +28,7 @@ class Review:
     trimmed: int
     exposed: bool
     changed_peers: list[str]
+    known_peers: list[Card]
     objections: list[str]
 
     @property
@@ -49,7 +51,7 @@ def read_proposal(text: str) -> Proposal:
 def labelled_cohort(folder: SiteFolder, codes: LabelCodes) -> Cohort:
     """Label the store's subjects. One whose erasure was interrupted is barred all the same."""
     store, forgotten = folder.store(), folder.forgotten()
-    barred = (subject.id for subject in store.manifest.subjects if folder.pseudonym(subject.id) in forgotten)
+    barred = (subject.id for subject in store.manifest.subjects if folder.pseudonyms(subject) & forgotten)
     return select_cohort(store, codes, {subject: Exclusion(subject, "forgotten") for subject in barred})
 
 
@@ -62,30 +64,32 @@ def review(
     accept_exposure: bool = False,
     accept_new_keys: Collection[str] = (),
 ) -> Review:
-    """Work out what approving would mean, and all that stands against it."""
+    """Work out what approving would mean, and all that stands against it.
+
+    The first approval of a run pins its cohort. For a later one, give that approval's ``codes``.
+    """
     proposal, approvals, policy = read_proposal(text), Approvals(folder).all(), folder.settings().policy
-    study, before = proposal.study, Approvals(folder).get(proposal_id(text))
-    pinned = before if before and before.released else None
-    cohort = labelled_cohort(folder, pinned.codes if pinned else codes)
+    study, pinned = proposal.study, Approvals(folder).get(proposal_id(text))
+    cohort = labelled_cohort(folder, codes)
     if pinned:
         cohort = narrowed(cohort, folder, pinned.members)
     members, size = members_of(cohort, folder, study.min_group), len(cohort.rows)
-    if trim and not pinned:
-        order = trimming_order(members, (approval.members for approval in approvals if approval.released))
-        while order and rules.cohort_objection(study, members, approvals):
-            order.pop(0)
-            cohort = narrowed(cohort, folder, order)
-            members = members_of(cohort, folder, study.min_group)
+    released = [approval for approval in approvals if approval.released]
+    while trim and not pinned and members and rules.cohort_objection(study, members, approvals):
+        leaving = next_to_trim([approval.members for approval in released], members, rules.least_group(study, released))
+        cohort = narrowed(cohort, folder, members.keys() - {leaving})
+        members = members_of(cohort, folder, study.min_group)
+    begun = pinned and pinned.released
     found = (
         rules.roster_objection(proposal, folder.keys.card, approvals),
         rules.data_objection(study, cohort.store.manifest),
         rules.policy_objection(proposal, policy, exposed=accept_exposure),
-        None if pinned else rules.seed_objection(proposal, approvals),
-        None if pinned else rules.cohort_objection(study, members, approvals),
+        None if begun else rules.seed_objection(proposal, approvals),
+        None if begun else rules.cohort_objection(study, members, approvals),
     )
     objections = [objection.explanation for objection in found if objection]
-    if pinned and members != pinned.members:  # Its masks would be used a second time, on other values.
-        objections.append("This run has begun with subjects who have since changed or gone. Ask for a new run.")
+    if pinned and members != pinned.members:  # The coordinator may have its size, or sums under its masks.
+        objections.append("This run was approved with subjects who have since changed or gone. Ask for a new run.")
     changed, accepted = rules.changed_peers(proposal, approvals), {name.casefold() for name in accept_new_keys}
     objections += [
         f"The keys of {name} have changed since you last approved it. Ask that site, not the coordinator, for its "
@@ -94,9 +98,8 @@ def review(
         if name.casefold() not in accepted
     ]
     exposed, trimmed = proposal.contributors < policy.min_sites, size - len(members)
-    return Review(
-        text, proposal, pinned.codes if pinned else codes, cohort, members, trimmed, exposed, changed, objections
-    )
+    known = list(rules.known_peers(approvals).values())
+    return Review(text, proposal, codes, cohort, members, trimmed, exposed, changed, known, objections)
 
 
 def approve(folder: SiteFolder, reviewed: Review) -> None:
@@ -106,7 +109,7 @@ def approve(folder: SiteFolder, reviewed: Review) -> None:
     with folder.lock:
         before = approvals.get(reviewed.id)
         released = bool(before and before.released)
-        if reviewed.members.keys() & folder.forgotten() or (before and released and before.members != reviewed.members):
+        if reviewed.members.keys() & folder.forgotten() or (before and before.members != reviewed.members):
             raise BrainibError("The cohort changed while you were deciding. Run the command again.")
         approval = Approval(
             text=reviewed.text,

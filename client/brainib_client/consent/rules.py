@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from brainib_client.consent.approvals import Approval
-from brainib_client.consent.members import Members, smallest_difference
+from brainib_client.consent.members import Members, smallest_difference, splits
 from brainib_client.folder import Policy
 from brainib_client.store import Manifest
 from brainib_core.errors import listed
@@ -12,6 +12,8 @@ from brainib_core.protocol.codes import Code
 from brainib_core.protocol.identity import Card
 from brainib_core.protocol.proposal import Proposal
 from brainib_core.protocol.study import Study, View
+
+_MAX_DROPOUT = 0.5
 
 
 class Objection(NamedTuple):
@@ -38,9 +40,14 @@ def roster_objection(proposal: Proposal, own: Card, approvals: Sequence[Approval
     return None
 
 
+def known_peers(approvals: Sequence[Approval]) -> dict[str, Card]:
+    """Return the card that the last approval to name a site gave it."""
+    return {card.name.casefold(): card for approval in approvals for card in approval.proposal.roster}
+
+
 def changed_peers(proposal: Proposal, approvals: Sequence[Approval]) -> list[str]:
     """Return the sites whose keys are not those of the last approval that named them."""
-    known = {card.name.casefold(): card for approval in approvals for card in approval.proposal.roster}
+    known = known_peers(approvals)
     return [card.name for card in proposal.roster if known.get(card.name.casefold(), card) != card]
 
 
@@ -73,6 +80,10 @@ def policy_objection(proposal: Proposal, policy: Policy, *, exposed: bool) -> Ob
     if proposal.study.min_group < policy.min_group:
         why = f"The study's min_group is {proposal.study.min_group}, and this site's policy demands {policy.min_group}."
         return Objection(Code.AGAINST_POLICY, f"{why} Ask the coordinator to raise it.")
+    model, batch_size = proposal.study.model, proposal.study.training.batch_size
+    if getattr(model, "dropout", 0) > _MAX_DROPOUT or batch_size < policy.min_group:
+        why = f"A dropout above {_MAX_DROPOUT}, or batches below min_group, would rest a value on very few subjects."
+        return Objection(Code.AGAINST_POLICY, f"{why} Ask the coordinator to change the study.")
     if proposal.contributors < policy.min_sites and not exposed:
         return Objection(
             Code.AGAINST_POLICY,
@@ -92,17 +103,24 @@ def cohort_objection(study: Study, members: Members, approvals: Sequence[Approva
             f"Of the {len(members)} usable subjects here, fewer than min_group = {study.min_group} can be trained "
             "on. Add subjects, or ask the coordinator to go on without this site.",
         )
-    for approval in approvals:
-        earlier = approval.proposal.study
-        difference = smallest_difference(approval.members, members) if approval.released else None
-        if difference and difference < (least := max(study.min_group, earlier.min_group)):
-            return Objection(
-                Code.COHORT_CHANGED,
-                f"This cohort differs from the one released in study {approval.id} by a group of {difference}, "
-                f"fewer than min_group = {least}, whom the coordinator could isolate by subtraction. Wait for more "
-                "subjects, or approve with --trim, which leaves out as few as it must.",
-            )
+    if not (released := [approval for approval in approvals if approval.released]):
+        return None
+    least, cohorts = least_group(study, released), [approval.members for approval in released]
+    groups = [smallest_difference(cohort, members) for cohort in cohorts]
+    groups += [split.smaller_part for split in splits(cohorts, members)]
+    if (smallest := min(filter(None, groups), default=least)) < least:
+        return Objection(
+            Code.COHORT_CHANGED,
+            f"This cohort differs from what was released in study {listed(approval.id for approval in released)} by "
+            f"a group of {smallest}, fewer than min_group = {least}, whom the coordinator could isolate by "
+            "subtraction. Wait for more subjects, or approve with --trim, which leaves out enough of them.",
+        )
     return None
+
+
+def least_group(study: Study, released: Sequence[Approval]) -> int:
+    """Return the largest ``min_group`` that was promised to the site's subjects."""
+    return max([study.min_group, *(approval.proposal.study.min_group for approval in released)])
 
 
 def seed_objection(proposal: Proposal, approvals: Sequence[Approval]) -> Objection | None:

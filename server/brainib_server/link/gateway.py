@@ -52,7 +52,8 @@ class Gateway:
         self._folder = folder
         self._state = state
         self._metrics = metrics
-        self._flower = httpx.AsyncClient(transport=httpx.ASGITransport(state.superlink()), base_url="http://flower")
+        transport = httpx.ASGITransport(state.superlink(), raise_app_exceptions=False)
+        self._flower = httpx.AsyncClient(transport=transport, base_url="http://flower")
         self._nodes: dict[bytes, int] = {}
         self._turn = asyncio.Lock()  # SQLite takes one writer, and makes the others sleep.
         self._mail: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
@@ -88,7 +89,7 @@ class Gateway:
             elif route == Route.PULL and (lost := self._state.owing().get(node)):
                 self._state.redeliver(lost)  # A site asks for work only when it has none in hand.
             reply = await self._flower.post(request.scope["path"], content=body, headers=headers)
-        if reply.status_code in (400, 415, 422):
+        if reply.status_code in (400, 401, 415, 422):  # 401: the body names another node than the key's.
             raise _Refused(Reason.MALFORMED)
         self._metrics.traffic.labels("received").inc(len(body))
         self._metrics.traffic.labels("sent").inc(len(reply.content))
