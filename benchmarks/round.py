@@ -40,7 +40,9 @@ def main() -> None:
     product = product_seconds(6 * rounds)
     stock = flower_baseline.round_seconds(SITES, BYTES, BYTES, rounds, resident=False)
     for name, seconds in (("stock SuperNodes", stock), ("brainib-fed", product)):
-        print(f"{name}: {mean(seconds):.3f} s a round ({min(seconds):.3f} to {max(seconds):.3f}, {len(seconds)} rounds)")
+        print(
+            f"{name}: {mean(seconds):.3f} s a round ({min(seconds):.3f} to {max(seconds):.3f}, {len(seconds)} rounds)"
+        )
     print(f"ratio={mean(stock) / mean(product):.1f}")
 
 

@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -5,6 +6,10 @@ import pytest
 from hypothesis import settings
 
 import brainib
+from brainib.grid import LocalGrid
+from brainib_core.protocol.requests import RECORD
+from hospitals import Hospitals
+from network import Network
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -28,3 +33,38 @@ def cohort(tmp_path_factory):
 def clean(cohort, tmp_path_factory):
     """The linear model's run on that cohort."""
     return brainib.simulate(*cohort, tmp_path_factory.mktemp("clean"), model="linear", quiet=True)
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """Every (site, request, reply) that crosses a simulation's grid. A request has its ``weights`` too."""
+    seen, asked = [], {}
+    push, pull = LocalGrid.push_messages, LocalGrid.pull_messages
+
+    def pushing(grid, messages):
+        names, ids = {node.node_id: node.name for node in grid.get_nodes()}, push(grid, messages)
+        for message_id, message in zip(ids, messages, strict=True):
+            record = message.content[RECORD]
+            request = json.loads(record["request"]) | {"weights": record["weights"]}
+            asked[message_id] = names[message.metadata.dst_node_id], request
+        return ids
+
+    def pulling(grid, ids):
+        replies = pull(grid, ids)
+        seen.extend((*asked[reply.metadata.reply_to_message_id], reply) for reply in replies)
+        return replies
+
+    monkeypatch.setattr(LocalGrid, "push_messages", pushing)
+    monkeypatch.setattr(LocalGrid, "pull_messages", pulling)
+    return seen
+
+
+@pytest.fixture
+def hospitals(tmp_path):
+    return Hospitals(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def network(tmp_path_factory):
+    with Network(tmp_path_factory.mktemp("network")) as deployment:
+        yield deployment.ready()

@@ -11,6 +11,7 @@ from sklearn.preprocessing import StandardScaler
 import brainib
 from brainib_core.connectome.connectivity import fisher_z, standardize
 from brainib_core.models.registry import build_model
+from brainib_core.protocol.requests import RECORD
 
 COMMAND = [sys.executable, "-m", "brainib"]
 
@@ -43,6 +44,10 @@ def edited(table, path, change):
     changed = change(frame)
     (frame if changed is None else changed).to_csv(path, index=False)
     return path
+
+
+def vector(reply):
+    return np.frombuffer(reply.content[RECORD]["vector"], "<i8") / 2**30
 
 
 def reasons(results):

@@ -1,4 +1,3 @@
-import json
 import pickle
 import shutil
 
@@ -9,7 +8,6 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 import brainib
-from brainib.grid import LocalGrid
 from brainib_client.cohort import Cohort
 from brainib_client.gate import ReleaseGate
 from brainib_client.site import Site
@@ -17,7 +15,7 @@ from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.requests import RECORD, Classes, Describe, Description, Evaluate, Job, Measure, Train
 from brainib_core.protocol.study import Study
 from brainib_server.evaluation import withheld_sites
-from helpers import edited, pooled_features, reasons, run
+from helpers import edited, pooled_features, reasons, run, vector
 
 STUDY = Study(label={"positive": "a", "negative": "b"}, views=[{"name": "v", "regions": 3}])
 DIGEST, OWN, OTHER = STUDY.digest(), Job(held_out="here", subjects=40), Job(held_out="there", subjects=40)
@@ -31,32 +29,6 @@ def refusal(action, *arguments):
     with pytest.raises(Refusal) as caught:
         action(*arguments)
     return caught.value.code
-
-
-@pytest.fixture
-def traffic(monkeypatch):
-    """Every (site, request, reply) that crosses the grid."""
-    seen, asked = [], {}
-    push, pull = LocalGrid.push_messages, LocalGrid.pull_messages
-
-    def pushing(grid, messages):
-        names, ids = {node.node_id: node.name for node in grid.get_nodes()}, push(grid, messages)
-        for message_id, message in zip(ids, messages, strict=True):
-            asked[message_id] = names[message.metadata.dst_node_id], json.loads(message.content[RECORD]["request"])
-        return ids
-
-    def pulling(grid, ids):
-        replies = pull(grid, ids)
-        seen.extend((*asked[reply.metadata.reply_to_message_id], reply) for reply in replies)
-        return replies
-
-    monkeypatch.setattr(LocalGrid, "push_messages", pushing)
-    monkeypatch.setattr(LocalGrid, "pull_messages", pulling)
-    return seen
-
-
-def vector(reply):
-    return np.frombuffer(reply.content[RECORD]["vector"], "<i8") / 2**30
 
 
 @pytest.mark.parametrize(
