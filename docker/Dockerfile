@@ -53,8 +53,6 @@ CMD ["start"]
 FROM site AS site-cuda
 COPY --from=build-cuda /opt/brainib /opt/brainib
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# PyTorch would compile some GPU kernels on first use, and the image has no C compiler.
-ENV TORCH_DISABLE_NATIVE_JIT=1
 # Stop when the GPU is missing, instead of training on the CPU unnoticed.
 CMD ["start", "--device", "cuda"]
 

@@ -112,7 +112,7 @@ def test_a_study_waits_says_for_whom_and_goes_on_without_a_site_only_as_a_new_ru
         (True, False)
     ]
     assert "Waiting for site-4" in capsys.readouterr().out
-    with pytest.raises(brainib.BrainibError, match="Waiting for site-1, site-2, site-3: it has not approved"):
+    with pytest.raises(brainib.BrainibError, match="Waiting for each of site-1, site-2, site-3: it has not approved"):
         brainib.coordinator.resume(without=["SITE-4"], timeout=2, **network.home)
     with network.running(brainib.coordinator.resume, without=["site-4"]) as future:
         results = network.finish(future)

@@ -93,7 +93,9 @@ class Tracker(Observer):
         for name, site in read_status(self._folder).sites.items():
             if site.holding_up and (computing or not (site.connected and site.approved is not False)):
                 groups[site.holding_up].append(name)
-        return [f"Waiting for {listed(names, 20)}: {why}" for why, names in groups.items()]
+        return [
+            f"Waiting for {'each of ' * (len(names) > 1)}{listed(names, 20)}: {why}" for why, names in groups.items()
+        ]
 
     def _save(self) -> None:
         partial = self._folder.progress.with_suffix(".partial")  # Too frequent, and too unimportant, to sync.

@@ -78,6 +78,7 @@ class Gateway:
             raise _Refused(Reason.TOO_LARGE)
         self._folder.seen_file(key).write_bytes(b"" if route == Route.DEACTIVATE else b"connected")
         body = await request.body()
+        self._metrics.traffic.labels("received").inc(len(body))
         if route == Route.PULL:
             await self._wait_for_mail(node)
         headers = [(name, value) for name, value in request.headers.raw if name.decode() in _FORWARDED]
@@ -88,12 +89,20 @@ class Gateway:
                 self._state.sign_off(node)
             elif route == Route.PULL and (lost := self._state.owing().get(node)):
                 self._state.redeliver(lost)  # A site asks for work only when it has none in hand.
+            elif route == Route.PUSH and not (body := self._envelope(node, body)):
+                return Response()  # A reply that nobody waits for any more.
             reply = await self._flower.post(request.scope["path"], content=body, headers=headers)
         if reply.status_code in (400, 401, 415, 422):  # 401: the body names another node than the key's.
             raise _Refused(Reason.MALFORMED)
-        self._metrics.traffic.labels("received").inc(len(body))
-        self._metrics.traffic.labels("sent").inc(len(reply.content))
-        return Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))
+        content = self._state.with_content(reply.content) if route == Route.PULL and reply.is_success else reply.content
+        self._metrics.traffic.labels("sent").inc(len(content))
+        return Response(content, reply.status_code, media_type=reply.headers.get("content-type"))
+
+    def _envelope(self, node: int, pushed: bytes) -> bytes:
+        try:
+            return self._state.without_content(node, pushed) or b""
+        except ValueError:
+            raise _Refused(Reason.MALFORMED) from None
 
     def _authenticate(self, request: Request) -> tuple[bytes, int]:
         try:

@@ -1,7 +1,7 @@
 """The SuperLink's SQLite state. Flower's private names and tables are used here alone on this side.
 
 The SuperLink and the study process share this file, so there is no Control or Runtime API to protect.
-A message carries its content inline: one HTTP request each way, where Flower's object transfer takes nine.
+On the network a message carries its content inline: one request each way, where Flower's object transfer takes nine.
 """
 
 import contextlib
@@ -12,16 +12,20 @@ import time
 from pathlib import Path
 
 from filelock import FileLock
-from flwr.app import Message
+from flwr.app import Message, RecordDict
 from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID, Status
+from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
+from flwr.proto import fleet_pb2, recorddict_pb2
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.config_loader import get_federation_manager, get_objectstore_linkstate_factories
+from google.protobuf.message import DecodeError
 from starlette.types import ASGIApp
 
 from brainib_core.protocol.identity import Card
+from brainib_server.link.spool import Spool
 
 _TASK_HEARTBEAT_SECONDS = 5
 
@@ -35,8 +39,9 @@ class LinkState:
         self._factory = get_objectstore_linkstate_factories(str(path), get_federation_manager())[1]
         with FileLock(path.with_name(".database.lock")):  # The first to come creates the tables.
             self._state = self._factory.state()
-        # Flower's own look at a mailbox loads every payload in it, which is too slow to poll.
+        # Flower's own look at a mailbox takes several queries and a write, which is too slow to poll.
         self._peek = sqlite3.connect(path, isolation_level=None, timeout=60)
+        self._spool = Spool(path.with_name("spool"))
         self._run: Run | None = None
         self._beat = 0.0
 
@@ -78,6 +83,33 @@ class LinkState:
         """Offer a message again. Flower delivers each once, even if the link broke on the way."""
         self._peek.execute("UPDATE message_ins SET delivered_at = '' WHERE message_id = ?", (message_id,))
 
+    def with_content(self, pulled: bytes) -> bytes:
+        """Complete the message, if any, in Flower's answer to a pull."""
+        response = fleet_pb2.PullMessagesResponse.FromString(pulled)
+        try:
+            for message in response.messages_list:
+                self._spool.fill(message.metadata.message_id, message.content, reply=False)
+        except FileNotFoundError:  # Its run has just ended.
+            return b""
+        return bytes(response.SerializeToString())
+
+    def without_content(self, node: int, pushed: bytes) -> bytes | None:
+        """File a pushed reply's content and return the rest, or None if the node owes no such reply.
+
+        Raises ``ValueError`` for anything but one message.
+        """
+        try:
+            request = fleet_pb2.PushMessagesRequest.FromString(pushed)
+        except DecodeError as error:
+            raise ValueError from error
+        (message,) = request.messages_list
+        if (owed := self.owing().get(node)) != message.metadata.reply_to_message_id or not owed:
+            return None
+        self._spool.put(owed, message.content, reply=True)
+        if message.HasField("content"):
+            message.content.Clear()
+        return bytes(request.SerializeToString())
+
     def current_run(self) -> Run:
         """Keep this process's Flower run alive, or start one in place of all earlier ones."""
         if self._run and time.monotonic() - self._beat < _TASK_HEARTBEAT_SECONDS:
@@ -89,6 +121,7 @@ class LinkState:
             if earlier.status.status != Status.FINISHED:
                 self._state.stop_run(earlier.run_id)
             self._state.cleanup_run(earlier.run_id)
+        self._spool.drop()
         run_id = self._state.create_run(None, None, None, {}, NOOP_FEDERATION_ID, None, None, TaskType.SERVER_APP)
         (self._run,) = self._state.get_run_info(run_ids=[run_id])
         task = self._run.primary_task_id or 0
@@ -100,13 +133,17 @@ class LinkState:
     def end_run(self) -> None:
         """Withdraw this process's messages."""
         if self._run:
-            self._state.stop_run(self._run.run_id)
+            # An interrupt can leave Flower's transaction open. The next run then withdraws them.
+            with contextlib.suppress(Exception):
+                self._state.stop_run(self._run.run_id)
         self._peek.close()
 
     def send(self, message: Message) -> str:
         """Queue a message, and return its ID. Flower drops one for a node that has never connected."""
         # Flower has no setter for this; its own grids do the same.
         message.metadata.__dict__["_message_id"] = message_id = secrets.token_hex(32)
+        self._spool.put(message_id, recorddict_to_proto(message.content), reply=False)
+        message.content = RecordDict()
         session = self._state.start_session(message.metadata.run_id)
         self._state.store_message_and_object_tree(message, ObjectTree(object_id=message_id), session)
         return message_id
@@ -124,4 +161,8 @@ class LinkState:
         self._state.delete_messages({message_id})
         for placeholder in (message_id, reply.metadata.message_id):
             self._state.object_store.delete(placeholder)
+        if reply.has_content():
+            self._spool.fill(message_id, content := recorddict_pb2.RecordDict(), reply=True)
+            reply.content = recorddict_from_proto(content)
+        self._spool.drop(message_id)
         return reply
