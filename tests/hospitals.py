@@ -49,7 +49,7 @@ def training(proposal, round_=1, seed=0):
 
 
 def approve(site, proposal, **options):
-    (path := site.path.with_name(f"{proposal_id(proposal.text())}.json")).write_text(proposal.text())
+    (path := site.path.with_name(f"{proposal_id(proposal.text())}.json")).write_text(proposal.model_dump_json())
     return brainib.site.approve(path, yes=True, folder=site.path, **{"quiet": True} | options)
 
 

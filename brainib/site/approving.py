@@ -10,9 +10,9 @@ from brainib.site.data import label_codes
 from brainib_client.consent import review as consent
 from brainib_client.consent.approvals import Approvals
 from brainib_client.folder import SiteFolder
-from brainib_core.documents import read_document
+from brainib_core.documents import read_json
 from brainib_core.errors import BrainibError
-from brainib_core.protocol.proposal import proposal_id
+from brainib_core.protocol.proposal import Proposal, proposal_id
 
 
 def approve(
@@ -71,7 +71,7 @@ def withdraw(study: str | None = None, *, folder: str | Path = FOLDER, quiet: bo
 def find_study(site: SiteFolder, study: str | Path | None) -> str:
     """Return the text of the proposal that the user means."""
     if study and (Path(study).is_file() or Path(study).suffix):
-        return read_document(Path(study), "proposal").strip()
+        return read_json(Proposal, Path(study), "proposal").text()  # As it travels, however it was saved.
     approvals = Approvals(site)
     offers = approvals.offers()
     known = offers | {approval.id: approval.text for approval in approvals.all()} if study else offers

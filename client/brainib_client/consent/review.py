@@ -43,8 +43,7 @@ def read_proposal(text: str) -> Proposal:
         return parse_proposal(text)
     except Refusal:
         raise BrainibError(
-            f"This is no proposal of brainib-fed {SOFTWARE}, or it was edited. Install the coordinator's version, "
-            "and ask for its proposal.json again."
+            f"This study is for another version of brainib-fed than {SOFTWARE}. Install the coordinator's version."
         ) from None
 
 
