@@ -9,7 +9,7 @@ import torch
 from sklearn.preprocessing import StandardScaler
 
 import brainib
-from brainib_core.connectome.connectivity import fisher_z, standardize
+from brainib_core.connectome.connectivity import cover_gaps, fisher_z, standardize
 from brainib_core.models.registry import build_model
 from brainib_core.protocol.requests import RECORD
 
@@ -54,13 +54,15 @@ def reasons(results):
     return dict(zip(results.exclusions.subject, results.exclusions.reason, strict=True))
 
 
-def pooled_features(results, label, positive):
+def pooled_features(results, label, positive, covered=False):
     """Each site's features and labels, standardised by scikit-learn, for oracles that pool the data."""
     sites = {}
     for site in results.sites.index:
         store = brainib.Store(results.folder / "sites" / site)
         edges = store.connectivity().astype(np.float64)
         edges[:, np.isfinite(edges).sum(axis=0) < 5] = 0
+        if covered:  # As the linear model trains on them.
+            cover_gaps(edges, [int(subject.scans[0].digest, 16) for subject in store.manifest.subjects])
         labels = np.array([subject.covariates[label] == positive for subject in store.manifest.subjects])
         sites[site] = np.nan_to_num(StandardScaler().fit_transform(edges)), labels
     return sites

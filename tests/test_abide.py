@@ -28,11 +28,12 @@ def test_linear(real_data, tmp_path, atlas, flat):
     assert pd.read_csv(tmp_path / "sites" / "quality.csv").missing_regions.count() == flat
 
     sites, scores = pooled_features(results, "DX_GROUP", "1"), []
+    trained = pooled_features(results, "DX_GROUP", "1", covered=True)
     for held_out, (features, _) in sites.items():
         ours = load_file(tmp_path / "folds" / f"{held_out}.safetensors")
         scores.append(expit(features @ ours["weight"] + ours["bias"]))
         if held_out in ("NYU", "CALTECH"):
-            x, y = map(np.concatenate, zip(*(sites[site] for site in sites if site != held_out), strict=True))
+            x, y = map(np.concatenate, zip(*(trained[site] for site in sites if site != held_out), strict=True))
             oracle = LogisticRegression(C=2 / x.shape[1], tol=1e-9, max_iter=1000).fit(x, y)
             np.testing.assert_allclose(scores[-1], oracle.predict_proba(features)[:, 1], atol=1e-3)
     exact = roc_auc_score(np.concatenate([labels for _, labels in sites.values()]), np.concatenate(scores))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import brainib
 from brainib import BrainibError
-from brainib_client.consent.members import Member, splits
+from brainib_client.consent.members import Member, smallest_difference, splits
 from brainib_client.keys import SiteKeys
 from brainib_client.site import Site
 from brainib_core.protocol.codes import Code
@@ -168,6 +168,30 @@ def test_one_changed_label_is_refused_and_five_new_subjects_are_not(hospitals):
     assert len(hospitals.release()) == 35
 
 
+def test_a_cohort_that_was_only_described_keeps_the_next_at_a_distance_but_frees_its_seed(hospitals):
+    approve(hospitals.here, proposal := hospitals.propose())
+    hospitals.ask(proposal, Question(Describe(study=proposal.study.digest())))
+    assert approve(hospitals.here, new_proposal([site.keys.card for site in hospitals.sites[:3]], evaluate="none"))
+    hospitals.prepare(hospitals.rows[1:30])
+    with pytest.raises(BrainibError, match="a group of 1,"):
+        hospitals.release()
+    hospitals.prepare(hospitals.rows[:30])
+    assert hospitals.ask(proposal).any()
+
+
+def people(numbers, trained=True, missing=()):
+    return {str(who): Member(not trained, trained, [f"scan {who}"], [list(missing)]) for who in numbers}
+
+
+def test_subjects_who_may_not_be_in_the_training_sums_hide_nobody_there():
+    old = people(range(30))
+    newcomers = people([30]) | people(range(31, 35), missing=[3]) | people(range(35, 39), trained=False)
+    assert smallest_difference(old, old | newcomers) == 1
+    forgotten, staying = dict.fromkeys("ab"), people(range(3, 30))
+    assert smallest_difference(old | forgotten | people([40, 41], trained=False), staying) == 3
+    assert min(split.smaller_part for split in splits([old | forgotten], staying)) == 3
+
+
 def test_no_combination_of_cohorts_isolates_the_forgotten(hospitals):
     cohorts = [hospitals.release()]
     for size in (35, 40):
@@ -213,6 +237,15 @@ def test_forget_erases_a_subject_under_every_id_for_good(hospitals):
     assert hospitals.refusal(proposal, training(proposal, 2)) == Code.COHORT_CHANGED
     with pytest.raises(BrainibError, match="No subject"):
         brainib.site.forget("sub-7777", folder=here.path)
+
+
+def test_forget_reaches_an_earlier_scan_that_is_filed_under_another_id(hospitals):
+    approve(hospitals.here, hospitals.propose())
+    shutil.copy(scan := hospitals.scans / "sub-0001_timeseries.tsv", hospitals.scans / "sub-0900_timeseries.tsv")
+    scan.write_text("\n".join(scan.read_text().splitlines()[:-3]))
+    hospitals.prepare(pd.concat([hospitals.rows[:30], hospitals.rows[:1].assign(participant_id="sub-0900")]))
+    brainib.site.forget("sub-0001", folder=hospitals.here.path, quiet=True)
+    assert len(hospitals.here.store().manifest.subjects) == 29
 
 
 def test_forget_follows_a_changed_id_into_earlier_studies(hospitals):

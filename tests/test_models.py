@@ -140,7 +140,7 @@ def test_bf16_gives_nearly_the_same_gradient(settings):
 
 def test_the_linear_closed_form_for_many_jobs_is_autograds_for_each():
     model, views, labels = model_and_batch(LinearSettings())
-    flat, sizes, work = FlatModel(model), [20, 50, 900], LocalWork(0, 32, 0, 0, False)
+    flat, sizes, work = FlatModel(model), [20, 50, 900], LocalWork(0, 32, 5, 0, 0, False)
     states = torch.randn(3, len(flat.state), generator=noise())
     for state, size, together in zip(states, sizes, model.contributions(states, views, labels, sizes), strict=True):
         flat.state.copy_(state)

@@ -43,7 +43,7 @@ def test_local_epochs_are_adam_on_the_loss_with_decay_and_the_proximal_term(prox
     model, views, labels = model_and_batch(LinearSettings())
     flat = FlatModel(model)
     start = flat.state.clone()
-    sent = contribution(flat, Subjects(views, labels), 50, LocalWork(6, 32, 0.02, proximal, False), noise())
+    sent = contribution(flat, Subjects(views, labels), 50, LocalWork(6, 32, 5, 0.02, proximal, False), noise())
 
     weights = start.clone().requires_grad_()
     adam = torch.optim.Adam([weights], 0.02)
@@ -78,3 +78,10 @@ def test_fixed_point_sums_are_accurate(values):
 def test_fixed_point_refuses_rather_than_clips(value):
     with pytest.raises(OverflowError):
         fixed_point.encode(np.array([0.0, value]), 30)
+
+
+@given(st.integers(5, 200), st.integers(2, 40))
+def test_no_batch_is_smaller_than_min_group(count, size):
+    sizes = [len(batch) for batch in Subjects([], torch.zeros(count)).batches(size, least=5)]
+    assert sum(sizes) == count
+    assert min(sizes) >= 5

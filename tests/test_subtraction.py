@@ -11,7 +11,6 @@ import brainib
 from brainib_client import site as site_module
 from brainib_client.site import Site
 from brainib_core.connectome.connectivity import standardize
-from brainib_server import rounds
 from helpers import run, vector
 
 
@@ -55,10 +54,10 @@ def harvard_oxford_systems(real_data, out, traffic, sites):
     abide = real_data / "abide"
     scans, table = abide / "cpac/filt_noglobal/rois_ho", abide / "Phenotypic_V1_0b_preprocessed1.csv"
     run(scans, table, out, preset="abide", rounds=2)
-    x, y = (
-        np.concatenate([pick(site._trainees).numpy() for site in sites.values()])
-        for pick in (lambda subjects: subjects.views[0][0], lambda subjects: subjects.labels)
-    )
+    x = np.concatenate([site._trainees.views[0][0] for site in sites.values()])
+    y = np.concatenate([site._trainees.labels for site in sites.values()])
+    # The noise that covers a gap is no subject's value, so it is not counted on to hide one.
+    observed = np.concatenate([site._subjects.views[0][0] != 0 for site in sites.values()])
     home = np.array([name for name, site in sites.items() for _ in range(len(site._trainees))])
     assert len(home) == 871
     rows = []
@@ -74,7 +73,7 @@ def harvard_oxford_systems(real_data, out, traffic, sites):
         elif request["kind"] == "measure":
             counts += [(home == site) & (y == label) for label in (0, 1)]
     assert {request["kind"] for _, request, _ in traffic} == {"describe", "train", "evaluate", "measure"}
-    return np.array(counts), [np.array(rows) & has for has in np.unique(x != 0, axis=1).T]
+    return np.array(counts), [np.array(rows) & has for has in np.unique(observed, axis=1).T]
 
 
 def test_no_small_group_can_be_isolated_in_a_harvard_oxford_run(real_data, tmp_path, traffic, sites):
@@ -92,15 +91,29 @@ def test_without_the_rule_for_rare_edges_the_same_system_isolates_a_few(
     assert min(filter(None, differences)) < 5
 
 
-@pytest.mark.parametrize("covered", [True, False])
-def test_a_missing_region_does_not_mark_a_subject_in_the_span_of_a_small_study(tmp_path, traffic, monkeypatch, covered):
-    scans, table = brainib.SyntheticCohort(sites=(10,) * 4, regions=60).write(tmp_path)
+def cohort_with_a_gap(folder, sites):
+    """The third subject of the first site lacks region 17."""
+    scans, table = brainib.SyntheticCohort(sites=sites, regions=60).write(folder)
     series = np.loadtxt(marked := scans / "sub-0003_timeseries.tsv", skiprows=1)
     series[:, 17] = 0
     np.savetxt(marked, series)
+    return scans, table
+
+
+def test_two_studies_of_one_cohort_do_not_differ_by_the_subject_with_a_gap(tmp_path, traffic):
+    files, first_sums = cohort_with_a_gap(tmp_path, (20,) * 4), []
+    for evaluate, rounds in (("none", 1), ("loso", 30)):
+        traffic.clear()
+        run(*files, tmp_path / evaluate, evaluate=evaluate, rounds=rounds)
+        first_sums.append(next(total for held_out, _, total in training_sums(traffic) if held_out is None))
+    np.testing.assert_allclose(*first_sums, atol=1e-3)
+
+
+@pytest.mark.parametrize("covered", [True, False])
+def test_a_missing_region_does_not_mark_a_subject_in_the_span_of_a_small_study(tmp_path, traffic, monkeypatch, covered):
     if not covered:
-        monkeypatch.setattr(rounds, "spans_subjects", lambda *_: False)
-    results = run(scans, table, tmp_path / "run")
+        monkeypatch.setattr(site_module, "cover_gaps", lambda *_: None)
+    results = run(*cohort_with_a_gap(tmp_path, (10,) * 4), tmp_path / "run")
     span = np.linalg.svd([total for *_, total in training_sums(traffic)], full_matrices=False)[2][:36]
     gap = (np.array(np.triu_indices(60, 1)) == 17).any(axis=0)
     guess = np.linalg.svd(span[:, gap])[0][:, -1] @ span  # The vector of the span that is nearest 0 there.

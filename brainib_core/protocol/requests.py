@@ -36,14 +36,10 @@ class Describe(_Request):
 
 
 class Train(_Request):
-    """Ask for each job's ``Losses``, direction and buffers, times the number of subjects. Summed.
-
-    With ``cover_gaps``, sites train on noise in place of their subjects' missing edges.
-    """
+    """Ask for each job's ``Losses``, direction and buffers, times the number of subjects. Summed."""
 
     kind: Literal["train"] = "train"
     round: int = Field(ge=1)
-    cover_gaps: bool = False
 
 
 class Evaluate(_Request):

@@ -23,12 +23,12 @@ class Subjects:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def batches(self, size: int, noise: torch.Generator | None = None) -> Iterator["Subjects"]:
-        """Yield batches of at most ``size``, as equal as possible so that none is tiny.
+    def batches(self, size: int, noise: torch.Generator | None = None, least: int = 1) -> Iterator["Subjects"]:
+        """Yield batches of at most ``size``, as equal as possible, or larger ones where one would fall below ``least``.
 
         They are shuffled by ``noise``. Without it they are slices, which copy nothing.
         """
-        count = -(-len(self) // size)
+        count = min(-(-len(self) // size), max(len(self) // least, 1))
         if count < 2:
             yield from [self] * count
             return
@@ -44,6 +44,7 @@ class LocalWork:
 
     epochs: int
     batch_size: int
+    min_group: int
     learning_rate: float
     proximal: float
     bf16: bool
@@ -66,7 +67,7 @@ def contribution(flat: FlatModel, subjects: Subjects, job_size: int, work: Local
         direction = start.sub_(flat.parameters)
     else:
         flat.gradient.zero_()
-        batches = subjects.batches(work.batch_size)
+        batches = subjects.batches(work.batch_size, least=work.min_group)
         sums = [flat.model.add_gradient(batch.views, batch.labels, noise, bf16=work.bf16) for batch in batches]
         direction = shrink.add_(flat.gradient, alpha=1 / count)
     losses = sum(sums, penalty.new_zeros(2)) / (count * max(work.epochs, 1))
@@ -93,7 +94,7 @@ def _train(
     optimizer = local_optimizer(flat, work.learning_rate)
     losses = []
     for _ in range(work.epochs):
-        for batch in subjects.batches(work.batch_size, noise):
+        for batch in subjects.batches(work.batch_size, noise, work.min_group):
             losses.append(batch_gradient(flat, batch, decay, noise, bf16=work.bf16))
             if work.proximal:  # FedProx (Li et al. 2020): the gradient of mu / 2 * |w - w_global|^2.
                 flat.gradient.add_(flat.parameters - start, alpha=work.proximal)

@@ -1,7 +1,6 @@
 """A site in a study: it keeps its graphs on the device and computes the answer to each request."""
 
 from collections.abc import Mapping
-from functools import cache, partial
 
 import numpy as np
 import torch
@@ -35,13 +34,17 @@ class Site:
         rows, self._labels = cohort.rows[order], cohort.labels[order]
         self.gate = ReleaseGate(name, study, self._labels, len(engine.model().state))
         self._subjects = self._trainees = self._load(cohort.store, rows, self._labels)
-        if not trainable.all():  # Centred on their own: the others' mean would carry those who are left out.
-            self._trainees = self._load(cohort.store, rows[trainable], self._labels[trainable])
-        self._load_covered = cache(partial(self._load, cohort.store, rows[trainable], self._labels[trainable], True))
+        # A linear model's sums can span the connectomes, and zeros at a region would mark a subject in that span.
+        # Every linear study covers them, or the difference between two studies would be that subject.
+        scans = (scan for row in rows for scan in cohort.store.manifest.subjects[row].scans)
+        cover = study.model.name == "linear" and any(scan.missing_regions for scan in scans)
+        if cover or not trainable.all():  # Centred on their own: the others' mean would carry those who are left out.
+            self._trainees = self._load(cohort.store, rows[trainable], self._labels[trainable], cover)
         training = study.training
         self._work = LocalWork(
             epochs=training.local_epochs,
             batch_size=training.batch_size,
+            min_group=study.min_group,
             learning_rate=training.learning_rate,
             proximal=training.proximal,
             bf16=engine.hardware.bf16,
@@ -83,7 +86,7 @@ class Site:
                 return exact_tally(self._scores(weights), self._labels)
 
     def _train(self, request: Train, weights: NDArray[np.float32]) -> NDArray[np.float64]:
-        engine, trainees = self._engine, self._load_covered() if request.cover_gaps else self._trainees
+        engine, trainees = self._engine, self._trainees
         # The job that holds this site out keeps its zeros.
         rows = [row for row, job in enumerate(request.jobs) if job.held_out != self.name]
         reply = np.zeros((len(weights), LOSSES + weights.shape[1]))

@@ -26,7 +26,6 @@ STRATEGIES: dict[str, type[Strategy]] = {
     "fedadam": FedAdam,
     "lbfgs": LBFGS,
 }
-_SOLVER_ROUNDS = 40  # L-BFGS converges in about half as many at the default regularisation.
 
 
 def start(study: Study, job: Job) -> JobState:
@@ -41,22 +40,12 @@ def weights_of(states: Sequence[JobState]) -> bytes:
     return b"".join(state.weights.astype(WEIGHTS_DTYPE, copy=False).tobytes() for state in states)
 
 
-def spans_subjects(study: Study, jobs: Sequence[Job]) -> bool:
-    """Say whether the sums could span the subjects' connectomes, as a linear model's do once they outnumber them.
-
-    A subject with a missing region is then the one vector in that span with zeros there, unless the gap is covered.
-    """
-    rounds = min(study.training.rounds, _SOLVER_ROUNDS) if study.training.strategy == "lbfgs" else study.training.rounds
-    return study.model.name == "linear" and len(jobs) * (rounds + 1) >= max(job.subjects for job in jobs)
-
-
 def train(
     federation: Federation, study: Study, roster: Roster, sizes: Sequence[int], checkpoint: Checkpoint
 ) -> Iterator[int]:
     """Advance ``checkpoint`` until every job has converged or the rounds run out, yielding after each."""
     strategy = STRATEGIES[study.training.strategy](study.training, sizes)
     chunks = in_chunks(checkpoint.jobs, study, len(checkpoint.jobs[0].weights))
-    cover_gaps = spans_subjects(study, [state.job for state in checkpoint.jobs])
     for round_ in range(checkpoint.round + 1, study.training.rounds + 1):
         # A converged job stays in its chunk: the shape of a site's products, and with it their rounding, must
         # not tell one fold when another, which saw its held-out labels, stopped.
@@ -65,7 +54,7 @@ def train(
             return
         for chunk in active:
             jobs = tuple(state.job for state in chunk)
-            request = Train(study=study.digest(), round=round_, jobs=jobs, cover_gaps=cover_gaps)
+            request = Train(study=study.digest(), round=round_, jobs=jobs)
             totals = federation.total(dict.fromkeys(roster, Question(request, weights_of(chunk))))
             for state, total in zip(chunk, totals.reshape(len(chunk), -1), strict=True):
                 if not state.converged:

@@ -102,8 +102,7 @@ class Custodian:
             if not session.is_current():  # A withdrawal or an erasure holds at once. The coordinator asks again.
                 raise Refusal(Code.STOPPED, "The approval, the policy or the store changed during the round.")
             if not replayed:
-                if not isinstance(request, Describe):
-                    session.mark_released()
+                session.mark_released(summed=not isinstance(request, Describe))
                 session.replies.keep(place, digest, vector)
             self._folder.audit.add(
                 "replay" if replayed else "release",

@@ -72,18 +72,18 @@ class Session:
         content = digest.hex() if isinstance(request, Train) else ""
         return self._masks.apply(vector, digest_of("mask", self.approval.id, *self.place(request), content))
 
-    def mark_released(self) -> None:
-        """Record, before the first sum leaves, that later cohorts must keep their distance from this one."""
-        if self.approval.released:
-            return
+    def mark_released(self, *, summed: bool) -> None:
+        """Record, before a reply leaves, that later cohorts must keep their distance, and later seeds from a sum."""
         approvals, approval = Approvals(self._folder), self.approval
+        if approval.summed or (approval.released and not summed):
+            return
         others = approvals.all()  # Another study may have been released since this one was approved.
         enforce(
-            rules.cohort_objection(approval.proposal.study, approval.members, others),
+            None if approval.released else rules.cohort_objection(approval.proposal.study, approval.members, others),
             rules.seed_objection(approval.proposal, others),
         )
-        approvals.save(approval.model_copy(update={"released": True}))
-        approval.released, self._stamp = True, self._folder.stamp(self._file)
+        approvals.save(approval.model_copy(update={"released": True, "summed": summed}))
+        approval.released, approval.summed, self._stamp = True, summed, self._folder.stamp(self._file)
 
     @cached_property
     def _masks(self) -> Masks:

@@ -21,7 +21,10 @@ MAX_OFFERS = 20
 
 
 class Approval(BaseModel):
-    """``studies/ID/approval.json``. ``exposed`` records that the site accepted a sum over too few sites."""
+    """``studies/ID/approval.json``. ``exposed`` records that the site accepted a sum over too few sites.
+
+    ``released`` is set before anything about the cohort leaves, even its size, and ``summed`` before the first sum.
+    """
 
     version: Literal[1] = 1
     text: str
@@ -32,6 +35,7 @@ class Approval(BaseModel):
     approved_at: datetime
     withdrawn_at: datetime | None = None
     released: bool = False
+    summed: bool = False
 
     @cached_property
     def id(self) -> str:

@@ -50,7 +50,7 @@ def forget(folder: SiteFolder, subject_id: str) -> list[Approval]:
         manifest = store.manifest
         stored = [folder.pseudonyms(subject) for subject in manifest.subjects]
         approved = [member.scans for approval in register if (member := approval.members.get(token))]
-        own = [tokens for tokens in stored if token in tokens] or approved
+        own = [tokens for tokens in stored if token in tokens] + approved
         listed = any(case.subject and folder.pseudonym(case.subject) == token for case in manifest.exclusions)
         if not (own or listed or token in folder.forgotten()):
             raise BrainibError(f"No subject of this site has the ID {subject_id}. Look for it in {store.path}.")

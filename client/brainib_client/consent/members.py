@@ -57,15 +57,24 @@ def smallest_difference(old: Members, new: Members) -> int | None:
     Each kind of change counts on its own: a study of another label changes many subjects' classes, and that
     must not excuse one subject more or less.
     """
-    pairs = counterparts(old, new)
-    moved = [old[token] for token in old.keys() - pairs.values()] + [new[token] for token in new.keys() - pairs.keys()]
+    pairs, moved = counterparts(old, new), _moved(old, new)
     both = [(a, b) for token, other in pairs.items() if (a := old[other]) and (b := new[token])]
     relabelled = sum(a.positive != b.positive for a, b in both)
     rescanned = sum(not (set(a.scans) <= set(b.scans) or set(b.scans) <= set(a.scans)) for a, b in both)
     changes = (0, relabelled, len(both) - relabelled, rescanned)  # The third is for classes named the other way round.
     groups = [len(moved) + change for change in changes]
-    groups += _edge_groups(moved) if moved else []
+    groups += _edge_groups(moved) + _edge_groups(_moved(_trainees(old), _trainees(new)))
     return min((group for group in groups if group), default=None)
+
+
+def _moved(old: Members, new: Members) -> list[Member | None]:
+    pairs = counterparts(old, new)
+    return [old[token] for token in old.keys() - pairs.values()] + [new[token] for token in new.keys() - pairs.keys()]
+
+
+def _trainees(members: Members) -> Members:
+    """Keep those who are in the training sums, and the forgotten, who may be."""
+    return {token: member for token, member in members.items() if not member or member.trained}
 
 
 def _edge_groups(members: list[Member | None]) -> list[int]:
@@ -75,7 +84,7 @@ def _edge_groups(members: list[Member | None]) -> list[int]:
     observed = np.array([[True, *(place not in gap for place in places)] for gap in gaps], np.float32)
     observed = observed.reshape(len(gaps), len(places) + 1)
     # Nothing is known of a forgotten subject: they may lack any edge, or be alone in having it.
-    return [max(int(count), len(gaps) < len(members)) for count in np.unique(observed.T @ observed)]
+    return [max(int(count), int(len(gaps) < len(members))) for count in np.unique(observed.T @ observed)]
 
 
 class Split(NamedTuple):
@@ -90,12 +99,14 @@ def splits(released: Sequence[Members], new: Members) -> list[Split]:
 
     Comparing cohorts in pairs is not enough: leaving the same five out twice cancels them.
     """
-    people = _identities([*released, new])
+    cohorts = [*released, new]
+    people = _identities(cohorts)
+    forgotten = {who for person, old in zip(people, cohorts, strict=True) for at, who in person.items() if not old[at]}
     found = []
     for trained_only in (False, True):
         *earlier, present = (
-            {person[token]: token for token, m in cohort.items() if not (trained_only and m and not m.trained)}
-            for person, cohort in zip(people, [*released, new], strict=True)
+            {person[token]: token for token in (_trainees(cohort) if trained_only else cohort)}
+            for person, cohort in zip(people, cohorts, strict=True)
         )
         groups = defaultdict(list)
         for who in set(present).union(*earlier):
@@ -105,7 +116,9 @@ def splits(released: Sequence[Members], new: Members) -> list[Split]:
             if not any(where):
                 found.append(Split(kept, len(kept)))
             elif 0 < len(kept) < len(group):
-                found.append(Split(kept, min(len(kept), len(group) - len(kept))))
+                # The forgotten may not have been trained on, so they hide nobody in those sums.
+                leaving = set(group) - present.keys() - (forgotten if trained_only else set())
+                found.append(Split(kept, min(len(kept), max(len(leaving), 1))))
     return found
 
 

@@ -78,13 +78,12 @@ def review(
         leaving = next_to_trim([approval.members for approval in released], members, rules.least_group(study, released))
         cohort = narrowed(cohort, folder, members.keys() - {leaving})
         members = members_of(cohort, folder, study.min_group)
-    begun = pinned and pinned.released
     found = (
         rules.roster_objection(proposal, folder.keys.card, approvals),
         rules.data_objection(study, cohort.store.manifest),
         rules.policy_objection(proposal, policy, exposed=accept_exposure),
-        None if begun else rules.seed_objection(proposal, approvals),
-        None if begun else rules.cohort_objection(study, members, approvals),
+        None if pinned and pinned.summed else rules.seed_objection(proposal, approvals),
+        None if pinned and pinned.released else rules.cohort_objection(study, members, approvals),
     )
     objections = [objection.explanation for objection in found if objection]
     if pinned and members != pinned.members:  # The coordinator may have its size, or sums under its masks.
@@ -107,7 +106,6 @@ def approve(folder: SiteFolder, reviewed: Review) -> None:
     approvals = Approvals(folder)
     with folder.lock:
         before = approvals.get(reviewed.id)
-        released = bool(before and before.released)
         if reviewed.members.keys() & folder.forgotten() or (before and before.members != reviewed.members):
             raise BrainibError("The cohort changed while you were deciding. Run the command again.")
         approval = Approval(
@@ -117,7 +115,8 @@ def approve(folder: SiteFolder, reviewed: Review) -> None:
             members=reviewed.members,
             exposed=reviewed.exposed,
             approved_at=datetime.now(UTC),
-            released=released,
+            released=bool(before and before.released),
+            summed=bool(before and before.summed),
         )
         roster = {card.name: card.fingerprint() for card in reviewed.proposal.roster}
         folder.audit.add(

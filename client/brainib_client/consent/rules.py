@@ -80,9 +80,8 @@ def policy_objection(proposal: Proposal, policy: Policy, *, exposed: bool) -> Ob
     if proposal.study.min_group < policy.min_group:
         why = f"The study's min_group is {proposal.study.min_group}, and this site's policy demands {policy.min_group}."
         return Objection(Code.AGAINST_POLICY, f"{why} Ask the coordinator to raise it.")
-    model, batch_size = proposal.study.model, proposal.study.training.batch_size
-    if getattr(model, "dropout", 0) > _MAX_DROPOUT or batch_size < policy.min_group:
-        why = f"A dropout above {_MAX_DROPOUT}, or batches below min_group, would rest a value on very few subjects."
+    if getattr(proposal.study.model, "dropout", 0) > _MAX_DROPOUT:
+        why = f"A dropout above {_MAX_DROPOUT} would rest a value on very few subjects."
         return Objection(Code.AGAINST_POLICY, f"{why} Ask the coordinator to change the study.")
     if proposal.contributors < policy.min_sites and not exposed:
         return Objection(
@@ -126,7 +125,7 @@ def least_group(study: Study, released: Sequence[Approval]) -> int:
 def seed_objection(proposal: Proposal, approvals: Sequence[Approval]) -> Objection | None:
     """Check that no round will have been summed over two rosters."""
     for approval in approvals:
-        if approval.released and proposal.repeats_rounds_of(approval.proposal):
+        if approval.summed and proposal.repeats_rounds_of(approval.proposal):
             return Objection(
                 Code.AGAINST_POLICY,
                 f"Study {approval.id} began from the same weights with other sites, so the difference between the "
