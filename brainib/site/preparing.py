@@ -61,7 +61,7 @@ def forget(subject: str, *, folder: str | Path = FOLDER, quiet: bool = False) ->
         study = approval.proposal.study
         fate = (
             "sums that include them have been released. Ask the coordinator to discard its models, and for a new run"
-            if approval.released
+            if approval.summed
             else "no sum has been released. Ask the coordinator for a new run"
         )
         display.say(f"  Study {approval.id} ({study.label.positive} against {study.label.negative}): {fate}.")
