@@ -28,7 +28,7 @@ def pooled(scans: Path, table: Path) -> None:
         for site in set(sites):
             x[sites == site] = np.nan_to_num(StandardScaler().fit_transform(x[sites == site]))
     for site in (None, *set(sites)):
-        LogisticRegression(C=2 / x.shape[1]).fit(x[sites != site], y[sites != site]).predict_proba(x)
+        LogisticRegression(alpha=x.shape[1] / 2).fit(x[sites != site], y[sites != site]).predict_proba(x)
 
 
 def main() -> None:

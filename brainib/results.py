@@ -34,7 +34,7 @@ class Results:
         self.record = read_results(self._paths.results)
 
     @property
-    def overall(self) -> "pd.Series[Any]":
+    def overall(self) -> pd.Series[Any]:
         """The figures over all held-out subjects."""
         return pd.Series(self.record.overall.model_dump(), name="overall")
 

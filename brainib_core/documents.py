@@ -2,20 +2,19 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from brainib_core.errors import BrainibError
+from brainib_core.files import is_present
 
 MAX_DOCUMENT_BYTES = 1_000_000
-
-_Model = TypeVar("_Model", bound=BaseModel)
 
 
 def read_document(path: Path, kind: str) -> str:
     """Return the text of a small file that a user named. ``kind`` says what it should be."""
-    if not path.is_file():
+    if not (is_present(path) and path.is_file()):
         raise BrainibError(f"There is no {kind} at {path}. Check the path.")
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         raise BrainibError(f"{path} is larger than {MAX_DOCUMENT_BYTES:,} bytes, so it is no {kind}.")
@@ -33,7 +32,7 @@ def read_toml(path: Path, kind: str) -> dict[str, Any]:
         raise BrainibError(f"{path} is not valid TOML: {error}. Correct that line.") from None
 
 
-def read_json(model: type[_Model], path: Path, kind: str) -> _Model:
+def read_json[Model: BaseModel](model: type[Model], path: Path, kind: str) -> Model:
     """Read a file that one party wrote for another."""
     try:
         return model.model_validate_json(read_document(path, kind))
@@ -43,7 +42,7 @@ def read_json(model: type[_Model], path: Path, kind: str) -> _Model:
         ) from None
 
 
-def read_stored(model: type[_Model], path: Path) -> _Model:
+def read_stored[Model: BaseModel](model: type[Model], path: Path) -> Model:
     """Read a file that this program keeps for itself."""
     try:
         return model.model_validate_json(path.read_bytes())
@@ -51,7 +50,7 @@ def read_stored(model: type[_Model], path: Path) -> _Model:
         raise BrainibError(f"{path} is damaged, or a newer version wrote it. Restore it, or upgrade.") from None
 
 
-def validate(model: type[_Model], given: dict[str, Any], subject: str = "These settings") -> _Model:
+def validate[Model: BaseModel](model: type[Model], given: dict[str, Any], subject: str = "These settings") -> Model:
     """Check settings, reporting every mistake at once."""
     try:
         return model.model_validate(given)

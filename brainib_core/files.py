@@ -14,6 +14,15 @@ from brainib_core.errors import BrainibError
 _INCIDENTAL = {".gitignore", ".DS_Store", "lost+found"}
 
 
+def is_present(path: Path) -> bool:
+    """Say whether a file is there. Where ``Path.exists`` says no because it cannot tell, raise the error."""
+    try:
+        path.stat()
+    except FileNotFoundError, NotADirectoryError:
+        return False
+    return True
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a file to write, which then replaces ``path`` durably and in one step."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -15,7 +15,6 @@ from brainib_core.errors import BrainibError
 from brainib_core.logs import log
 from brainib_core.protocol.study import Strict
 
-_Bound = TypeVar("_Bound")
 _STATUS = health_pb2.HealthCheckResponse
 
 _Setting = Annotated[str, AfterValidator(lambda text: text if text == "off" else join_address(*split_address(text)))]
@@ -80,10 +79,10 @@ def is_serving(address: str) -> bool:
     return bool(reply.status == _STATUS.SERVING)
 
 
-def _bind(bind: Callable[[str, int], _Bound], setting: str | None, usual_port: int) -> tuple[str, _Bound]:
+def _bind[Bound](bind: Callable[[str, int], Bound], setting: str | None, usual_port: int) -> tuple[str, Bound]:
     for host, port in [split_address(setting)] if setting else [("127.0.0.1", usual_port), ("127.0.0.1", 0)]:
         try:
             return host, bind(host, port)
-        except (OSError, RuntimeError):  # gRPC raises the second.
+        except OSError, RuntimeError:  # gRPC raises the second.
             continue
     raise BrainibError(f"Cannot listen on {setting}. Choose a free address of this machine under [monitoring].")

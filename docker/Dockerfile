@@ -1,6 +1,6 @@
 # Targets: coordinator, site-cpu and site-cuda. Build with BuildKit, from the repository's root.
 # docs/operations.md has the commands.
-ARG BASE_IMAGE=python:3.11-slim-bookworm
+ARG BASE_IMAGE=python:3.14-slim-trixie
 
 FROM ${BASE_IMAGE} AS base
 ENV PATH=/opt/brainib/bin:$PATH

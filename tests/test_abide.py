@@ -34,7 +34,7 @@ def test_linear(real_data, tmp_path, atlas, flat):
         scores.append(expit(features @ ours["weight"] + ours["bias"]))
         if held_out in ("NYU", "CALTECH"):
             x, y = map(np.concatenate, zip(*(trained[site] for site in sites if site != held_out), strict=True))
-            oracle = LogisticRegression(C=2 / x.shape[1], tol=1e-9, max_iter=1000).fit(x, y)
+            oracle = LogisticRegression(alpha=x.shape[1] / 2, tol=1e-9, max_iter=1000).fit(x, y)
             np.testing.assert_allclose(scores[-1], oracle.predict_proba(features)[:, 1], atol=1e-3)
     exact = roc_auc_score(np.concatenate([labels for _, labels in sites.values()]), np.concatenate(scores))
     assert results.overall.auc == pytest.approx(exact, abs=0.003)

@@ -239,6 +239,12 @@ def test_forget_erases_a_subject_under_every_id_for_good(hospitals):
         brainib.site.forget("sub-7777", folder=here.path)
 
 
+def test_a_list_of_forgotten_subjects_that_cannot_be_reached_is_not_taken_as_empty(hospitals):
+    (unreachable := hospitals.here.path / "forgotten.json").symlink_to(unreachable)
+    with pytest.raises(OSError, match=r"forgotten\.json"):
+        hospitals.prepare(hospitals.rows[:30])
+
+
 def test_forget_reaches_an_earlier_scan_that_is_filed_under_another_id(hospitals):
     approve(hospitals.here, hospitals.propose())
     shutil.copy(scan := hospitals.scans / "sub-0001_timeseries.tsv", hospitals.scans / "sub-0900_timeseries.tsv")

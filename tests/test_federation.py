@@ -28,7 +28,7 @@ def test_federated_linear_is_scikit_learn_on_the_pooled_features(cohort, tmp_pat
     sites = pooled_features(results, "diagnosis", "patient")
     for held_out, (features, labels) in sites.items():
         x, y = map(np.concatenate, zip(*(pair for site, pair in sites.items() if site != held_out), strict=True))
-        oracle = LogisticRegression(C=prior_variance / x.shape[1], tol=1e-10, max_iter=5000).fit(x, y)
+        oracle = LogisticRegression(alpha=x.shape[1] / prior_variance, tol=1e-10, max_iter=5000).fit(x, y)
         ours, expected = load_file(results.folder / "folds" / f"{held_out}.safetensors"), oracle.predict_proba(features)
         np.testing.assert_allclose(expit(features @ ours["weight"] + ours["bias"]), expected[:, 1], atol=1e-3)
         assert results.sites.auc[held_out] == pytest.approx(roc_auc_score(labels, expected[:, 1]))

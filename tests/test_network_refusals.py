@@ -1,11 +1,15 @@
 """Callers, certificates and requests that are turned away, with real processes and TLS."""
 
 import ssl
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 from types import SimpleNamespace
 
 import httpx
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.superlink.main import create_app
 
 import brainib
@@ -61,6 +65,27 @@ def test_a_site_refuses_a_bad_certificate(network, guest, tmp_path, own_ca, host
     authority = network.coordinator.authority_key.read_bytes() if own_ca else certificates.new_authority()
     (pem := tmp_path / "server.pem").write_bytes(certificates.new_server(authority, host, days))
     with Impostor(pem) as server, server.connection(guest) as link, pytest.raises(BrainibError, match=message):
+        link.activate()
+
+
+def test_a_site_accepts_a_plain_institutional_certificate_that_init_accepts(tmp_path):
+    """Without key usages or key identifiers, as older in-house CAs issue them."""
+    ca_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+
+    def issued(file, holder, extension):
+        issuer, subject = (x509.Name.from_rfc4514_string(f"CN={name}") for name in ("ca.pem", file))
+        dates = (datetime.now(UTC) + timedelta(days=days) for days in (-1, 90))
+        builder = x509.CertificateBuilder(issuer, subject, holder.public_key(), x509.random_serial_number(), *dates)
+        signed = builder.add_extension(extension, critical=False).sign(ca_key, hashes.SHA256())
+        (tmp_path / file).write_bytes(certificates.key_pem(holder) + certificates.certificates_pem([signed]))
+        return tmp_path / file
+
+    ca = issued("ca.pem", ca_key, x509.BasicConstraints(ca=True, path_length=None))
+    pem = issued("server.pem", key, x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]))
+    brainib.coordinator.init("127.0.0.1", certificate=pem, key=pem, ca=ca, folder=tmp_path / "own", quiet=True)
+    site = enrolled_site("guest", tmp_path / "guest", tmp_path / "own")
+    answered = pytest.raises(BrainibError, match="answered with HTTP status 404")
+    with Impostor(pem, b"HTTP/1.1 404 Not Found\r\n\r\n") as server, server.connection(site) as link, answered:
         link.activate()
 
 

@@ -108,8 +108,8 @@ def join(kit: str | Path, *, replace: bool = False, folder: str | Path = FOLDER,
 def start(
     *,
     workers: int | None = None,
-    device: "DeviceChoice" = "auto",
-    precision: "PrecisionChoice" = "auto",
+    device: DeviceChoice = "auto",
+    precision: PrecisionChoice = "auto",
     folder: str | Path = FOLDER,
     quiet: bool = False,
 ) -> None:

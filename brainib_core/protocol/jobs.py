@@ -1,12 +1,9 @@
 """A study's jobs and how they are cut into requests. Sites work this out too, and answer nothing else."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 from brainib_core.protocol.requests import LOSSES
 from brainib_core.protocol.study import Study
-
-_Job = TypeVar("_Job")
 
 
 def held_out_sites(study: Study, sites: Iterable[str]) -> list[str | None]:
@@ -19,7 +16,7 @@ def job_bytes(state_size: int) -> int:
     return 8 * (LOSSES + state_size)
 
 
-def in_chunks(jobs: Sequence[_Job], study: Study, state_size: int) -> list[Sequence[_Job]]:
+def in_chunks[Job](jobs: Sequence[Job], study: Study, state_size: int) -> list[Sequence[Job]]:
     """Cut the jobs into the groups that travel together."""
     size = max(1, int(study.protocol.chunk_megabytes * 1e6 // job_bytes(state_size)))
     return [jobs[at : at + size] for at in range(0, len(jobs), size)]

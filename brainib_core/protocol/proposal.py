@@ -48,7 +48,7 @@ class Proposal(Strict):
         """The least number of sites whose values are in a job's sum."""
         return len(self.roster) - (self.study.evaluate == "loso")
 
-    def repeats_rounds_of(self, other: "Proposal") -> bool:
+    def repeats_rounds_of(self, other: Proposal) -> bool:
         """Say whether the two would sum the same first round over different sites."""
         ours, theirs = ((study.seed, study.model.name, study.regions) for study in (self.study, other.study))
         return ours == theirs and self.sites != other.sites

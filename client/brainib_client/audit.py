@@ -69,7 +69,7 @@ class AuditLog:
             entry: Entry = json.loads(line)
             exact = _line(entry) == line
             signature = bytes.fromhex(entry.pop("signature"))
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        except ValueError, KeyError, TypeError, AttributeError, RecursionError:
             raise self._broken(f"line {number} is not an entry") from None
         if not (exact and is_signed(self._keys.card.signing_key, signature, _digest(entry))):
             raise self._broken(f"line {number} was changed")
@@ -81,7 +81,7 @@ class AuditLog:
         try:
             number, digest = json.loads(self._head.read_bytes())
             return int(number), str(digest)
-        except (FileNotFoundError, ValueError, TypeError):  # It is not synced, so a power cut can empty it.
+        except FileNotFoundError, ValueError, TypeError:  # It is not synced, so a power cut can empty it.
             return 0, ""
 
     def _broken(self, how: str) -> BrainibError:
@@ -100,7 +100,7 @@ def _last_entry(log: BinaryIO) -> tuple[int, str]:
         log.truncate(size - len(torn))
     try:
         return int(json.loads(lines[-1])["n"]), _hash(lines[-1] + b"\n")
-    except (IndexError, ValueError, KeyError, TypeError):  # Empty, or damaged in a way that `entries` reports.
+    except IndexError, ValueError, KeyError, TypeError:  # Empty, or damaged in a way that `entries` reports.
         return 0, ""
 
 

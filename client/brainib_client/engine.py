@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,9 +14,6 @@ from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.study import Study
 from brainib_core.training.flat import FlatModel
 from brainib_core.training.hardware import Hardware
-
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 
 
 class Engine:
@@ -53,11 +50,11 @@ class Engine:
             flat.state.copy_(torch.from_numpy(weights.copy()))
         return flat
 
-    def run(self, task: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    def run[Item, Result](self, task: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """Apply ``task`` to each item on the workers."""
         try:
             return list(self._pool.map(task, items))
-        except (CancelledError, RuntimeError):
+        except CancelledError, RuntimeError:
             if self._stopped:  # Ctrl-C is no failure of the site's.
                 raise Refusal(Code.STOPPED) from None
             raise

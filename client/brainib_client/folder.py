@@ -16,7 +16,7 @@ from brainib_client.keys import SiteKeys
 from brainib_client.store import MANIFEST, Store, Subject
 from brainib_core.documents import read_stored, read_toml, validate
 from brainib_core.errors import BrainibError
-from brainib_core.files import exclusive, require_secret, sync_folder, write_atomically
+from brainib_core.files import exclusive, is_present, require_secret, sync_folder, write_atomically
 from brainib_core.monitoring import Monitoring
 from brainib_core.protocol.identity import Kit
 from brainib_core.protocol.study import Graphs, Strict
@@ -73,7 +73,7 @@ class SiteFolder:
     def open(cls, path: str | Path) -> Self:
         """Return a folder that ``site init`` has made."""
         folder = cls(Path(path))
-        if not folder.keys_file.is_file():
+        if not is_present(folder.keys_file):
             raise BrainibError(f"{path} holds no site. Give --folder, or run `brainib site init`.")
         return folder
 
@@ -151,7 +151,7 @@ class SiteFolder:
 
     def forgotten(self) -> set[str]:
         """Return the pseudonyms of the subjects and scans that must never be read again."""
-        return read_stored(_Forgotten, self._forgotten).pseudonyms if self._forgotten.exists() else set()
+        return read_stored(_Forgotten, self._forgotten).pseudonyms if is_present(self._forgotten) else set()
 
     def add_forgotten(self, pseudonyms: set[str]) -> None:
         """Bar a subject for good."""

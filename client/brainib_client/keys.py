@@ -29,7 +29,7 @@ class SiteKeys(BaseModel):
     secret: Key = Field(repr=False)
 
     @classmethod
-    def generate(cls, name: str) -> "SiteKeys":
+    def generate(cls, name: str) -> SiteKeys:
         """Make new keys."""
         signing, agreement, secret = (secrets.token_hex(32) for _ in range(3))
         return cls(name=name, signing=signing, agreement=agreement, node=_new_node_key(), secret=secret)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,6 @@ from brainib_core.protocol.study import MAX_REGIONS, View
 Layout = Literal["time-by-regions", "regions-by-time"]
 
 _CHOOSE = "Say which with --layout time-by-regions or --layout regions-by-time"
-_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def survey(name: str, sample: Sequence[Series], atlas: str | None, layout: Layou
     return ViewFormat(view, usual, layout is not None, _commonest(orders) if orders else None)
 
 
-def _commonest(values: Sequence[_Value]) -> _Value:
+def _commonest[Value](values: Sequence[Value]) -> Value:
     return Counter(values).most_common(1)[0][0]
 
 
@@ -123,7 +122,7 @@ def _smoother_across(sample: Sequence[Series]) -> bool:
         [np.square(np.diff(np.nan_to_num(series.values, posinf=0, neginf=0), axis=axis)).mean() for axis in (0, 1)]
         for series in sample
     ]
-    return 2 * sum(down > 3 * across for down, across in roughness) > len(sample)
+    return 2 * sum(bool(down > 3 * across) for down, across in roughness) > len(sample)
 
 
 @cache

@@ -12,6 +12,7 @@ from brainib_client.exclusions import Exclusion
 from brainib_client.identifiers import Key, keys_in, natural_order, subject_key
 from brainib_client.table import Row, is_missing, value_key
 from brainib_core.errors import BrainibError, listed
+from brainib_core.files import is_present
 
 SUFFIXES = (".1D", ".csv", ".tsv", ".txt", ".npy")
 
@@ -48,7 +49,7 @@ def find_views(folders: Sequence[Path], skip: Sequence[Path]) -> list[ScanFiles]
         raise BrainibError("No folder of scans was given. Give one with --scans.")
     views: list[ScanFiles] = []
     for folder in folders:
-        if not folder.is_dir():
+        if not (is_present(folder) and folder.is_dir()):
             raise BrainibError(f"There is no folder at {folder}. Check --scans.")
         tasks = defaultdict(list)
         for path in _scan_files(folder, {path.resolve() for path in skip}):

@@ -113,7 +113,7 @@ class Store:
         ends = itertools.accumulate((subject.scans[view].volumes for subject in self.manifest.subjects), initial=0)
         return [volumes[start:stop] for start, stop in itertools.pairwise(ends)]
 
-    def graphs(self, view: int = 0) -> list["Data"]:
+    def graphs(self, view: int = 0) -> list[Data]:
         """Return the paper's graph of each subject as PyTorch Geometric ``Data``.
 
         ``x`` is the Fisher-z matrix with 0 where missing, ``edge_index`` the strongest edges in both

@@ -13,6 +13,7 @@ from pathlib import Path
 import charset_normalizer
 
 from brainib_core.errors import BrainibError, listed
+from brainib_core.files import is_present
 
 MAX_BYTES = 100_000_000
 MAX_CELLS = 20_000_000
@@ -70,7 +71,7 @@ class Table:
 
 def read_table(path: Path, id_names: Sequence[str]) -> Table:
     """Read a text table or an xlsx workbook. Its header is the row that holds one of ``id_names``."""
-    if not path.is_file():
+    if not (is_present(path) and path.is_file()):
         raise BrainibError(f"There is no participants table at {path}. Check --participants.")
     _check_size(path, path.stat().st_size, MAX_BYTES, "bytes")
     workbook = path.suffix.casefold() in (".xlsx", ".xlsm")

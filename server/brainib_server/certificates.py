@@ -58,7 +58,7 @@ def institution_server(certificate: Path, key: Path, authority: list[x509.Certif
     """Return the PEM of an institution's key and chain, if sites that trust ``authority`` would accept it."""
     try:
         private = serialization.load_pem_private_key(read_document(key, "PEM key file").encode(), None)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise BrainibError(f"{key} is no PEM private key, or has a passphrase. Export it without one.") from None
     chain = read_certificates(certificate)
     chain.sort(key=lambda entry: entry.public_key() != private.public_key())  # Bundles come in either order.

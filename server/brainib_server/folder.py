@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from brainib_core.addresses import Address, join_address, split_address
 from brainib_core.documents import read_stored, read_toml, validate
 from brainib_core.errors import BrainibError, listed
-from brainib_core.files import require_secret, safe_file_name, write_atomically
+from brainib_core.files import is_present, require_secret, safe_file_name, write_atomically
 from brainib_core.monitoring import Monitoring
 from brainib_core.protocol.identity import Card, Kit, coordinator_fingerprint
 from brainib_core.protocol.proposal import Proposal
@@ -63,7 +63,7 @@ class CoordinatorFolder:
     def open(cls, path: str | Path) -> Self:
         """Return a folder that ``coordinator init`` has made."""
         folder = cls(Path(path))
-        if not folder.settings_file.is_file():
+        if not is_present(folder.settings_file):
             raise BrainibError(f"{path} holds no coordinator. Give --folder, or run `brainib coordinator init`.")
         return folder
 

@@ -87,7 +87,7 @@ class RunFolder:
     def _continues(self, parts: dict[str, str], overwrite: bool) -> bool:
         try:
             before = _Identity.model_validate_json(self._identity.read_bytes()).parts
-        except (FileNotFoundError, ValidationError):
+        except FileNotFoundError, ValidationError:
             if foreign := [path.name for path in (*self._outputs(), self._identity, self._replaced) if path.exists()]:
                 raise BrainibError(
                     f"{self.path} holds {listed(foreign)}, but no run of this version. Choose another --out folder."

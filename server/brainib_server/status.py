@@ -66,7 +66,7 @@ def read_status(folder: CoordinatorFolder) -> Status:
     """Gather the status from the folder."""
     try:
         study = Progress.model_validate_json(folder.progress.read_bytes())
-    except (FileNotFoundError, ValidationError):
+    except FileNotFoundError, ValidationError:
         study = None
     listening, running = is_held(folder.link_lock), is_held(folder.study_lock)
     members = study.sites if study else {}

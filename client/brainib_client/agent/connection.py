@@ -68,10 +68,12 @@ class Connection:
         self._node = Node()
         trust = ssl.create_default_context(cadata=kit.authority)  # The kit's CA, and none of the system's.
         trust.minimum_version, trust.keylog_filename = ssl.TLSVersion.TLSv1_3, None  # type: ignore[assignment]
+        # Institutions' own CAs often lack extensions that the strict profile demands. The chain is verified without it.
+        trust.verify_flags &= ~ssl.VERIFY_X509_STRICT
         timeout = httpx.Timeout(60, connect=10)
         try:
             self._http = httpx.Client(base_url=f"https://{kit.address}", verify=trust, proxy=proxy, timeout=timeout)
-        except (ValueError, ImportError, httpx.InvalidURL):
+        except ValueError, ImportError, httpx.InvalidURL:
             raise BrainibError("The proxy setting is unusable. Give network.proxy as http://HOST:PORT.") from None
 
     def __enter__(self) -> Self:
@@ -85,7 +87,7 @@ class Connection:
         request = fleet_pb2.ActivateNodeRequest(public_key=self._pem, heartbeat_interval=_DECLARED_HEARTBEAT_SECONDS)
         try:
             node = fleet_pb2.ActivateNodeResponse.FromString(self._call(Route.ACTIVATE, request)).node_id
-        except (DecodeError, Refusal):
+        except DecodeError, Refusal:
             raise LinkDown(f"What answers at {self._address} is not a coordinator.") from None
         self._node = Node(node_id=node)
         TaskIdentity.node_id, TaskIdentity.task_id = node, 1
@@ -106,7 +108,7 @@ class Connection:
         try:
             messages = fleet_pb2.PullMessagesResponse.FromString(body).messages_list
             return message_from_proto(messages[0]) if messages else None
-        except (DecodeError, ValueError, TypeError, KeyError):
+        except DecodeError, ValueError, TypeError, KeyError:
             raise Refusal(Code.MALFORMED_REQUEST) from None
 
     def send(self, reply: Message) -> None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from brainib_core.files import sync_folder, write_atomically
+from brainib_core.files import is_present, sync_folder, write_atomically
 from brainib_core.protocol.codes import Code, Refusal
 
 _MAGIC = b"brainib-reply-1\n"
@@ -32,12 +32,12 @@ class Replies:
 
     def replay(self, place: Place, request: bytes) -> bytes | None:
         """Return the reply already given, or None if the place is still open. Refuse any second question."""
-        if (file := self._path / str(place)).exists():
+        if is_present(file := self._path / str(place)):
             stored, head = file.read_bytes(), _MAGIC + request
             if not stored.startswith(head):
                 raise Refusal(Code.CHANGED_REQUEST)
             return stored[len(head) :]
-        if self._diverged.exists():
+        if is_present(self._diverged):
             raise Refusal(Code.NOT_FINITE)
         if place.round and place.round < max(self._rounds().values(), default=0):
             raise Refusal(Code.ROUND_OVER)

@@ -13,7 +13,7 @@ from brainib_client.consent.members import Members
 from brainib_client.folder import SiteFolder
 from brainib_core.documents import read_stored
 from brainib_core.errors import BrainibError
-from brainib_core.files import sync_folder, write_atomically
+from brainib_core.files import is_present, sync_folder, write_atomically
 from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.proposal import SOFTWARE, Proposal, proposal_id
 
@@ -54,7 +54,7 @@ def parse_proposal(text: str) -> Proposal:
         if json.loads(text)["software"] != SOFTWARE:
             raise Refusal(Code.OTHER_VERSION)
         proposal = Proposal.model_validate_json(text)
-    except (ValueError, KeyError, TypeError, RecursionError, ValidationError):
+    except ValueError, KeyError, TypeError, RecursionError, ValidationError:
         raise Refusal(Code.MALFORMED_REQUEST) from None
     if proposal.text() != text:  # One spelling, so that the hash pins every value and leaves none to a default.
         raise Refusal(Code.MALFORMED_REQUEST)
@@ -73,11 +73,13 @@ class Approvals:
 
     def get(self, study_id: str) -> Approval | None:
         """Return an approval, withdrawn or not."""
-        return read_stored(Approval, self.file(study_id)) if self.file(study_id).exists() else None
+        return read_stored(Approval, self.file(study_id)) if is_present(self.file(study_id)) else None
 
     def all(self) -> list[Approval]:
         """Return every approval, oldest first."""
-        approvals = (read_stored(Approval, path) for path in self._folder.studies.glob("*/approval.json"))
+        # Not a glob, which skips what it cannot read: the rules across cohorts need every earlier study.
+        studies = self._folder.studies.iterdir() if is_present(self._folder.studies) else ()
+        approvals = filter(None, (self.get(study.name) for study in studies))
         return sorted(approvals, key=lambda approval: approval.approved_at)
 
     def save(self, approval: Approval) -> None:

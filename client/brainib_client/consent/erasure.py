@@ -11,7 +11,7 @@ from brainib_client.identifiers import keys_in
 from brainib_client.lists import write_site_lists
 from brainib_client.store import Store
 from brainib_core.errors import BrainibError
-from brainib_core.files import write_atomically
+from brainib_core.files import is_present, write_atomically
 
 
 class _Pseudonyms:
@@ -74,7 +74,7 @@ def forget(folder: SiteFolder, subject_id: str) -> list[Approval]:
         with folder.new_store() as path:
             by_subject = ([[view[row] for view in arrays] for row in rows] for arrays in (series, edges))
             write_site_lists(Store.write(path, kept, *by_subject))
-        if folder.error_log.exists():
+        if is_present(folder.error_log):
             lines = folder.error_log.read_text(encoding="utf-8").splitlines(keepends=True)
             write_atomically(folder.error_log, "".join(line for line in lines if not mentions(line, folder, gone)))
         folder.audit.add("forgot", group=1, studies=[approval.id for approval in affected])

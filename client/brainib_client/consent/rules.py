@@ -63,7 +63,7 @@ def data_objection(study: Study, manifest: Manifest) -> Objection | None:
         return named_alike and ours.regions == theirs.regions and theirs.atlas in (None, ours.atlas)
 
     again = "in site.toml and run `brainib site prepare`, or ask the coordinator to correct the study."
-    if len(manifest.views) != len(study.views) or not all(map(agree, manifest.views, study.views)):
+    if len(manifest.views) != len(study.views) or not all(map(agree, manifest.views, study.views, strict=True)):
         why = f"The study has {describe(study.views)}, and this site has {describe(manifest.views)}."
         return Objection(Code.OTHER_VIEWS, f"{why} Correct data.scans or data.atlas {again}")
     limits = study.graphs.model_dump(exclude={"density"})

@@ -115,7 +115,7 @@ class Gateway:
             signature = base64.b64decode(request.headers[fleet.SIGNATURE_HEADER])
             public.verify(signature, stamp.encode(), ec.ECDSA(hashes.SHA256()))
             age = (datetime.now(UTC) - datetime.fromisoformat(stamp)).total_seconds()
-        except (KeyError, ValueError, TypeError, InvalidSignature):
+        except KeyError, ValueError, TypeError, InvalidSignature:
             raise _Refused(Reason.NOT_ENROLLED) from None
         if not 0 <= age <= 2 * fleet.CLOCK_TOLERANCE_SECONDS:
             raise _Refused(Reason.CLOCK)
