@@ -121,7 +121,14 @@ class Store:
         """
         # Imported here because PyTorch Geometric takes seconds to load and nothing else needs it.
         import torch
-        from torch_geometric.data import Data
+
+        try:
+            from torch_geometric.data import Data
+        except AttributeError as error:  # PyTorch Geometric 2.8 calls torch.jit.script, which PyTorch 2.16 removed.
+            raise BrainibError(
+                f"PyTorch Geometric does not load with PyTorch {torch.__version__}. Upgrade torch-geometric, or "
+                "install 'torch<2.16'."
+            ) from error
 
         from brainib_core.connectome.graphs import strongest_edges, to_square
 
