@@ -4,7 +4,7 @@ import dataclasses
 import tomllib
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import tomli_w
 from pydantic import BeforeValidator, field_validator
@@ -46,6 +46,7 @@ class Reading(Strict):
     merge_sites: dict[str, str] = {}
     class_names: dict[str, dict[str, str]] = {}
     atlas_by_file_name: dict[str, str] = {}
+    covariates: dict[Literal["age", "sex", "motion"], str] = {}
 
     @field_validator("atlas")
     @classmethod
@@ -88,6 +89,8 @@ def configure(study: Path | None, flags: dict[str, Any]) -> Configuration:
     in_file, flagged = given.get("model"), flags["model"]["name"]
     if isinstance(in_file, str):  # model = "linear" for [model] name = "linear"
         in_file = given["model"] = {"name": in_file}
+    if isinstance(given.get("explain"), bool):  # explain = false for [explain] enabled = false
+        given["explain"] = {"enabled": given["explain"]}
     if flagged and isinstance(in_file, dict) and in_file.get("name", flagged) != flagged:
         raise BrainibError(f"{study} has the settings of {in_file['name']}, but --model is {flagged}. Drop one.")
     if any(flags["data"].get(name) is not None for name in ("label", "positive", "negative")) and "views" in given:

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from brainib import sources
@@ -57,6 +57,9 @@ def gather(scans: Sequence[Path], participants: Path, out: Path, configuration: 
     if configuration.label == Label(positive=label.negative, negative=label.positive):
         raise BrainibError(f"The study file's [label] has the classes the other way round: {label}. Correct it.")
     study = Study(**configuration.recipe, label=configuration.label or label, views=found)
+    if study.explain.enabled:
+        columns = sources.covariate_columns(table, data)
+        codes = {site: replace(own, covariates=columns) for site, own in codes.items()}
     return Consortium(study, formats, sites, codes, exclusions)
 
 

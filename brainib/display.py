@@ -3,9 +3,10 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import numpy as np
 from rich import box
 from rich.console import Console
 from rich.progress import (
@@ -24,6 +25,8 @@ from brainib_client.cohort import Cohort
 from brainib_client.exclusions import Exclusion
 from brainib_core.errors import listed
 from brainib_core.evaluation.metrics import Metrics
+from brainib_core.explain.plan import COVARIATES
+from brainib_core.protocol.jobs import stages
 from brainib_core.protocol.study import Study
 from brainib_server.checkpoint import Checkpoint
 from brainib_server.results import RunResults
@@ -43,6 +46,11 @@ _HEADLINES = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "site_mean_accuracy": "Site-mean accuracy",
+}
+_STAGES = {
+    "baseline": "Training the linear baseline.",
+    "halves": "Training on halves of the sites, to see whether the explanation repeats.",
+    "explain": "Explaining.",
 }
 _LOG_SECONDS, _LOG_WIDTH = 15, 200
 
@@ -108,19 +116,23 @@ class Display:
             yield update
 
     @contextmanager
-    def rounds(self, study: Study, sites: int, *, resuming: bool) -> Iterator[Callable[[Checkpoint], None]]:
-        """Show the training's progress, and yield the function to call with each checkpoint."""
-        solver = study.training.strategy == "lbfgs"
-        # The solver stops when it has converged, so its rounds say nothing about the time left.
-        title, total = ("Converged", sites + 1) if solver else ("Round", study.training.rounds)
-        with self.progress(title, total) as update:
+    def rounds(self, study: Study, *, resuming: bool) -> Iterator[Callable[[str, Checkpoint], None]]:
+        """Show each stage's progress, and yield the function to call with the stage and each checkpoint."""
+        solvers = {str(stage): settings.training.strategy == "lbfgs" for stage, settings in stages(study).items()}
+        bars: dict[str, Callable[[int], None]] = {}
+        with ExitStack() as shown:
 
-            def on_round(checkpoint: Checkpoint) -> None:
-                nonlocal resuming
-                if resuming:
-                    self.say(f"Resuming after round {checkpoint.round}.")
-                    resuming = False
-                update(total - sum(not job.converged for job in checkpoint.jobs) if solver else checkpoint.round)
+            def on_round(stage: str, checkpoint: Checkpoint) -> None:
+                if stage not in bars:
+                    shown.close()
+                    if stage != "model" or resuming:
+                        self.say(_STAGES.get(stage, f"Resuming after round {checkpoint.round}."))
+                    if stage not in solvers:
+                        return
+                    # The solver stops when it has converged, so its rounds say nothing about the time left.
+                    bar = ("Converged", len(checkpoint.jobs)) if solvers[stage] else ("Round", study.training.rounds)
+                    bars[stage] = shown.enter_context(self.progress(*bar))
+                bars[stage](sum(job.converged for job in checkpoint.jobs) if solvers[stage] else checkpoint.round)
 
             yield on_round
 
@@ -144,7 +156,19 @@ class Display:
             self.say(
                 f"{gaps} of them have flat or missing regions, whose edges count as missing ({folder}/quality.csv)."
             )
+        self.covariates(list(cohorts.values()))
         self.exclusions([case for _, case in exclusions], folder)
+
+    def covariates(self, cohorts: Sequence[Cohort]) -> None:
+        """Say which columns the edges' effects are adjusted for, and how many values are unusable."""
+        if (columns := cohorts[0].covariate_columns) is None:
+            return
+        unknown = np.isnan(np.concatenate([cohort.covariates() for cohort in cohorts])).sum(axis=0)
+        parts = []
+        for name, count in zip(COVARIATES, unknown.tolist(), strict=True):
+            gaps = f"; {count} missing or unreadable, taken as the site's mean" if count else ""
+            parts.append(f"{name} ({columns[name]}{gaps})" if name in columns else f"{name} (no column)")
+        self.say(f"Covariates for the edges' effects: {listed(parts)}. data.covariates names others.")
 
     def exclusions(self, exclusions: Sequence[Exclusion], folder: Path | None) -> None:
         """Count the exclusions by reason. ``folder`` has their full list."""

@@ -165,7 +165,7 @@ def _federate(
         f"Training {study.model.name} with {study.training.strategy} ({hardware}, workers: {hardware.workers})."
     )
     resuming = folder.checkpoint.exists()
-    with Engine(study, hardware) as engine, display.rounds(study, len(cohorts), resuming=resuming) as on_round:
+    with Engine(study, hardware) as engine, display.rounds(study, resuming=resuming) as on_round:
         sites = engine.run(lambda name: Site(name, cohorts[name], study, engine), cohorts)
         apps = {
             site.name: create_client_app(site.answer, cohorts[site.name].store.path / "errors.log") for site in sites

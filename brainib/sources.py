@@ -9,7 +9,7 @@ from brainib.configuration import Reading
 from brainib_client.exclusions import Exclusion, Unusable
 from brainib_client.layout import ViewFormat, survey
 from brainib_client.participants import Participant, ScanFiles, join
-from brainib_client.table import Row, Table, is_missing, read_table, value_key
+from brainib_client.table import Row, Table, column_key, is_missing, read_table, value_key
 from brainib_client.timeseries import Series, read_series
 from brainib_core.connectome.regions import atlas_name
 from brainib_core.errors import BrainibError
@@ -17,6 +17,19 @@ from brainib_core.errors import BrainibError
 ID_COLUMNS = ("participant_id", "subject_id", "sub_id", "subject", "participant", "id")
 SITE_COLUMNS = ("site", "site_id", "centre", "center")
 LABEL_COLUMNS = ("label", "diagnosis", "dx", "dx_group", "group")
+COVARIATE_COLUMNS = {
+    "age": ("age", "age_at_scan", "age_years"),
+    "sex": ("sex", "gender"),
+    "motion": (
+        "mean_fd",
+        "func_mean_fd",
+        "fd_mean",
+        "mean_framewise_displacement",
+        "framewise_displacement",
+        "fd",
+        "motion",
+    ),
+}
 _SURVEYED, _SURVEYED_PER_SITE = 16, 4
 
 
@@ -42,6 +55,19 @@ def site_column(table: Table, data: Reading) -> str:
 def label_column(table: Table, data: Reading) -> str:
     """Return the column to predict."""
     return table.column([data.label] if data.label else LABEL_COLUMNS, "--label")
+
+
+def covariate_columns(table: Table, data: Reading) -> dict[str, str]:
+    """Return the column of each covariate that the table has: the one named, or the first usual one.
+
+    An empty name turns a covariate off, and the label is never one.
+    """
+    present, found = set(map(column_key, table.columns)), {}
+    named = {str(name): column for name, column in data.covariates.items()}
+    for name, usual in COVARIATE_COLUMNS.items():
+        if wanted := named.get(name, next((column for column in usual if column_key(column) in present), "")):
+            found[name] = table.column([wanted], f"data.covariates.{name}")
+    return {name: column for name, column in found.items() if column != label_column(table, data)}
 
 
 def site_namer(rows: Sequence[Row], column: str, data: Reading) -> Callable[[Row], str]:

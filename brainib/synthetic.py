@@ -1,6 +1,5 @@
 """A synthetic multi-site cohort with site effects and a planted subnetwork, written as ordinary files."""
 
-import csv
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,10 +9,15 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Signal = Literal["linear", "nonlinear", "none"]
+from brainib_core.spreadsheets import write_csv
+
+Signal = Literal["linear", "nonlinear", "edges", "none"]
 
 _NETWORKS = 4
 _PLANTED_REGIONS = 6
+_PLANTED_EDGES = 20
+_DECOY_AMPLITUDE = 1.2
+_BRAIN_CENTRE, _BRAIN_RADII = (0, -18, 14), (52, 70, 46)  # In MNI millimetres.
 
 
 @dataclass(frozen=True)
@@ -25,11 +29,13 @@ class SyntheticCohort:
     sites
         The number of subjects at each site.
     regions
-        The number of regions, at least 6.
+        The number of regions, at least 6, or 10 for ``"edges"``.
     signal
         ``"linear"``: the two halves of the planted subnetwork are more strongly coupled in patients.
         ``"nonlinear"``: they are coupled in patients, positively in half and negatively in the rest, so
-        no edge's mean differs between the classes. ``"none"``: the label means nothing.
+        no edge's mean differs between the classes. ``"edges"``: of 20 scattered edges, half are stronger in
+        patients and half in controls, beside 20 that are very strong in everyone. ``"none"``: the label means
+        nothing.
     effect
         The amplitude of the signal that couples them, relative to a region's own noise.
     seed
@@ -48,43 +54,86 @@ class SyntheticCohort:
         return np.random.default_rng(self.seed).permutation(self.regions)[:_PLANTED_REGIONS]
 
     @property
+    def planted_edges(self) -> list[tuple[int, int]]:
+        """The pairs of regions that carry the signal, counted from 0."""
+        if self.signal == "edges":
+            return self._scattered()[:_PLANTED_EDGES]
+        first, second = np.array_split(self.planted, 2) if self.signal != "none" else ((), ())
+        return sorted((int(min(pair)), int(max(pair))) for pair in itertools.product(first, second))
+
+    @property
+    def decoy_edges(self) -> list[tuple[int, int]]:
+        """The pairs that are strong and irrelevant."""
+        return self._scattered()[_PLANTED_EDGES:] if self.signal == "edges" else []
+
+    @property
     def site_names(self) -> list[str]:
         """The sites' names in the table."""
         return [f"site-{number}" for number in range(1, len(self.sites) + 1)]
 
     def subjects(self) -> Iterator[tuple[str, bool, NDArray[np.float64]]]:
         """Yield each subject's site, whether they are a patient, and their time x regions series."""
-        network = np.arange(self.regions) * _NETWORKS // self.regions
-        halves = np.array_split(self.planted, 2)
+        network, scattered = self._networks(), self._scattered() if self.signal == "edges" else []
         for index, size in enumerate(self.sites):
             rng = np.random.default_rng([self.seed, index])
             # Site effects: the scan's length, a global signal, and an artefact with its own spatial pattern.
             volumes, global_level = int(rng.integers(120, 200)), rng.uniform(0.2, 0.7)
             artefact = rng.normal(0, 0.3, self.regions)
-            for patient in rng.permutation(size) < size // 2:
+            for patient in (rng.permutation(size) < size // 2).tolist():
                 series = rng.normal(size=(volumes, self.regions))
                 series += (rng.normal(size=(volumes, _NETWORKS)) * rng.uniform(0.6, 1, _NETWORKS))[:, network]
                 series += rng.normal(size=(volumes, 2)) @ [np.full(self.regions, global_level), artefact]
-                # Everyone's halves get equally strong signals; only how they relate differs.
-                shared, other = self.effect * rng.normal(size=(2, volumes, 1))
-                sign = rng.choice([-1, 1]) if self.signal == "nonlinear" else 1
-                series[:, halves[0]] += shared
-                series[:, halves[1]] += sign * shared if patient and self.signal != "none" else other
-                yield self.site_names[index], bool(patient), series
+                if scattered:
+                    self._couple_edges(series, scattered, patient, rng)
+                else:
+                    self._couple_halves(series, patient, rng)
+                yield self.site_names[index], patient, series
 
     def write(self, folder: Path) -> tuple[Path, Path]:
-        """Write ``scans/``, ``participants.csv`` and ``planted_edges.csv``; return the first two paths."""
+        """Write ``scans/``, ``participants.csv``, ``regions.csv`` and ``planted_edges.csv``; return the first two.
+
+        The ages, sexes, motion and coordinates are made up, and unrelated to the scans.
+        """
         scans, participants = folder / "scans", folder / "participants.csv"
         scans.mkdir(parents=True, exist_ok=True)
         header = "\t".join(f"region_{number}" for number in range(1, self.regions + 1))
-        rows = [("participant_id", "site", "diagnosis")]
+        rows, rng = [], np.random.default_rng([self.seed, len(self.sites)])
         for number, (site, patient, series) in enumerate(self.subjects(), start=1):
             subject = f"sub-{number:04d}"
             np.savetxt(scans / f"{subject}_timeseries.tsv", series, "%.4f", "\t", header=header, comments="")
-            rows.append((subject, site, "patient" if patient else "control"))
-        pairs = itertools.product(*np.array_split(self.planted + 1, 2)) if self.signal != "none" else ()
-        edges = [("region_a", "region_b"), *sorted(sorted(pair) for pair in pairs)]
-        for path, table in ((participants, rows), (folder / "planted_edges.csv", edges)):
-            with path.open("w", newline="", encoding="utf-8") as file:
-                csv.writer(file).writerows(table)
+            covariates = int(rng.integers(18, 65)), "FM"[rng.integers(2)], round(rng.gamma(4, 0.03), 3)
+            rows.append((subject, site, "patient" if patient else "control", *covariates))
+        write_csv(participants, ["participant_id", "site", "diagnosis", "age", "sex", "mean_fd"], rows)
+        write_csv(folder / "planted_edges.csv", ["region_a", "region_b"], np.add(self.planted_edges, 1).tolist())
+        directions = rng.normal(size=(self.regions, 3))
+        places = directions / np.linalg.norm(directions, axis=1, keepdims=True) * _BRAIN_RADII + _BRAIN_CENTRE
+        regions = zip(
+            header.split("\t"), self._networks(), places[places[:, 1].argsort()].round().tolist(), strict=True
+        )
+        table = ((name, f"network {network + 1}", *place) for name, network, place in regions)
+        write_csv(folder / "regions.csv", ["name", "network", "x", "y", "z"], table)
         return scans, participants
+
+    def _networks(self) -> NDArray[np.intp]:
+        return np.arange(self.regions) * _NETWORKS // self.regions
+
+    def _scattered(self) -> list[tuple[int, int]]:
+        pairs = list(itertools.combinations(range(self.regions), 2))
+        return [pairs[at] for at in np.random.default_rng(self.seed).choice(len(pairs), 2 * _PLANTED_EDGES, False)]
+
+    def _couple_halves(self, series: NDArray[np.float64], patient: bool, rng: np.random.Generator) -> None:
+        """Everyone's halves get equally strong signals; only how they relate differs."""
+        first, second = np.array_split(self.planted, 2)
+        shared, other = self.effect * rng.normal(size=(2, len(series), 1))
+        sign = rng.choice([-1, 1]) if self.signal == "nonlinear" else 1
+        series[:, first] += shared
+        series[:, second] += sign * shared if patient and self.signal != "none" else other
+
+    def _couple_edges(
+        self, series: NDArray[np.float64], edges: list[tuple[int, int]], patient: bool, rng: np.random.Generator
+    ) -> None:
+        for at, (first, second) in enumerate(edges):
+            decoy = at >= _PLANTED_EDGES
+            shared, other = (_DECOY_AMPLITUDE if decoy else self.effect) * rng.normal(size=(2, len(series)))
+            series[:, first] += shared
+            series[:, second] += shared if decoy or patient == at % 2 else other

@@ -12,9 +12,10 @@ from brainib_core.documents import MAX_DOCUMENT_BYTES, validate
 from brainib_core.errors import BrainibError
 from brainib_core.models.registry import state_size
 from brainib_core.protocol.identity import Card
-from brainib_core.protocol.jobs import held_out_sites, in_chunks, job_bytes
-from brainib_core.protocol.proposal import Proposal
-from brainib_core.protocol.requests import MAX_MESSAGE_BYTES
+from brainib_core.protocol.jobs import in_chunks, job_bytes, planned_jobs
+from brainib_core.protocol.layouts import Layouts
+from brainib_core.protocol.proposal import MIN_SITES, Proposal
+from brainib_core.protocol.requests import MAX_MESSAGE_BYTES, Compare
 from brainib_core.protocol.study import Study, View
 
 
@@ -31,6 +32,7 @@ def complete_study(
         raise BrainibError("Name the two classes, as in --positive autism --negative control. Sites map their codes.")
     views = _views(configuration, atlas, regions)
     given: dict[str, Any] = {"label": {"positive": positive.strip(), "negative": negative.strip()}, "views": views}
+    given["explain"] = {"min_sites": MIN_SITES} | configuration.recipe.get("explain", {})
     return validate(Study, configuration.recipe | given)
 
 
@@ -50,14 +52,23 @@ def propose(study: Study, roster: Sequence[Card], begun: Sequence[Proposal], *, 
             )
         study = study.model_copy(update={"seed": (study.seed + 1) % 2**63})
         proposal = proposal.model_copy(update={"study": study})
-    size = state_size(study.model, study.regions)
-    largest = len(in_chunks(held_out_sites(study, proposal.sites), study, size)[0]) * job_bytes(size)
+    largest = _largest_reply(proposal)
     if largest > MAX_MESSAGE_BYTES - 3 * MAX_DOCUMENT_BYTES:
         raise BrainibError(
             f"A reply would take {largest / 1e6:.0f} MB, and the limit is about {MAX_MESSAGE_BYTES / 1e6:.0f} MB. "
-            "Lower protocol.chunk_megabytes, or choose a smaller model."
+            "Lower protocol.chunk_megabytes, choose a smaller model, or add --no-explain."
         )
     return proposal
+
+
+def _largest_reply(proposal: Proposal) -> int:
+    study = proposal.study
+    layouts = Layouts(study, state_size(study.model, study.regions))
+    sizes = [8 * layouts.reply_length(Compare(study="", counted=True))] * study.explain.enabled
+    for stage in layouts.stages:
+        size, jobs = layouts.state_size(stage), planned_jobs(study, stage, proposal.sites)
+        sizes += [len(chunk) * job_bytes(size) for chunk in in_chunks(jobs, study, size)]
+    return max(sizes)
 
 
 def _views(configuration: Configuration, atlas: str | None, regions: Sequence[int]) -> tuple[View, ...]:

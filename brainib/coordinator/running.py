@@ -176,11 +176,12 @@ def _federate(
     tracker = Tracker(home, proposal, paths.path, display.say, timeout)
     error: str | None = "It was interrupted."
     try:
-        with display.rounds(proposal.study, len(proposal.roster), resuming=paths.checkpoint.exists()) as show:
+        with display.rounds(proposal.study, resuming=paths.checkpoint.exists()) as show:
 
-            def on_round(checkpoint: Checkpoint) -> None:
-                tracker.completed(checkpoint.round)
-                show(checkpoint)
+            def on_round(stage: str, checkpoint: Checkpoint) -> None:
+                if stage == "model":
+                    tracker.completed(checkpoint.round)
+                show(stage, checkpoint)
 
             grid = LinkGrid(state, proposal.roster)
             create_server_app(proposal.study, paths, on_round, started, seal, tracker)(grid, grid.context())

@@ -93,10 +93,7 @@ def review_study(
 ) -> consent.Review:
     """Set a proposal beside the site's data and policy."""
     before = Approvals(site).get(proposal_id(text))
-    if before:
-        codes = before.codes
-    else:
-        codes = label_codes(site, site.store().manifest, consent.read_proposal(text).study.label)
+    codes = before.codes if before else label_codes(site, site.store().manifest, consent.read_proposal(text).study)
     return consent.review(
         site, text, codes, trim=trim, accept_exposure=accept_exposure, accept_new_keys=accept_new_keys
     )

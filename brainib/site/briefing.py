@@ -11,7 +11,7 @@ from brainib_client.gate import describe_cohort
 from brainib_core.errors import listed
 from brainib_core.evaluation.counts import BINS
 from brainib_core.protocol.identity import Card
-from brainib_core.protocol.jobs import held_out_sites, job_bytes
+from brainib_core.protocol.jobs import job_bytes, planned_jobs
 from brainib_core.protocol.requests import LOSSES, Classes
 
 _CLASSES = {
@@ -92,7 +92,7 @@ def _show_study_messages(display: Display, reviewed: Review) -> None:
     from brainib_core.models.registry import state_size  # It loads PyTorch.
 
     proposal, study = reviewed.proposal, reviewed.proposal.study
-    size, jobs = state_size(study.model, study.regions), len(held_out_sites(study, proposal.sites))
+    size, jobs = state_size(study.model, study.regions), len(planned_jobs(study, "model", proposal.sites))
     subjects, classes = describe_cohort(reviewed.cohort.labels, study.min_group)
     each, scored = jobs * job_bytes(size), study.evaluate == "loso"
     _show(

@@ -15,7 +15,7 @@ from brainib_client.store import Manifest
 from brainib_client.table import Table, is_missing, value_key
 from brainib_core.documents import validate
 from brainib_core.errors import BrainibError, listed
-from brainib_core.protocol.study import Label, Strict
+from brainib_core.protocol.study import Strict, Study
 
 _FLAG = re.compile(r"--(scans|participants|id-column|site-column|label|atlas|layout)\b")
 
@@ -57,11 +57,8 @@ def in_site_terms(folder: SiteFolder) -> Iterator[None]:
 
 def label_values(folder: SiteFolder, data: SiteData, manifest: Manifest) -> tuple[str, list[str]]:
     """Return the label's column, and its value for each stored subject who has one."""
-    columns = list(manifest.subjects[0].covariates) if manifest.subjects else []
-    if not columns:
-        raise BrainibError(f"The store holds no subject. {folder.store_path}/exclusions.csv says why.")
     with in_site_terms(folder):
-        column = sources.label_column(Table(folder.path / (data.participants or ""), columns, set(), []), data)
+        column = sources.label_column(_stored_table(folder, data, manifest), data)
     values = (subject.covariates[column] for subject in manifest.subjects)
     return column, [value for value in values if value is not None and not is_missing(value)]
 
@@ -76,9 +73,9 @@ def declared_classes(data: SiteData, column: str) -> dict[str, frozenset[str]]:
     return preset | own
 
 
-def label_codes(folder: SiteFolder, manifest: Manifest, label: Label) -> LabelCodes:
+def label_codes(folder: SiteFolder, manifest: Manifest, study: Study) -> LabelCodes:
     """Map a study's two classes to the site's codes. A value that is a class's own name needs no entry."""
-    data = read_data(folder)
+    data, label = read_data(folder), study.label
     column, values = label_values(folder, data, manifest)
     classes, present = declared_classes(data, column), set(map(value_key, values))
     ignored = frozenset(map(value_key, data.ignore))
@@ -92,9 +89,17 @@ def label_codes(folder: SiteFolder, manifest: Manifest, label: Label) -> LabelCo
             f"The study has the class {listed(unknown)}, and this site knows {listed(classes)}. Give its codes under "
             f"[data.classes] in {folder.settings_file}, or [] if nobody here is in it."
         )
-    codes = LabelCodes(column, positive, negative, ignored | (others - positive - negative))
+    columns = sources.covariate_columns(_stored_table(folder, data, manifest), data) if study.explain.enabled else None
+    codes = LabelCodes(column, positive, negative, ignored | (others - positive - negative), columns)
     remedy = (
         f"to {label.positive} or {label.negative} under [data.classes] in {folder.settings_file}, or to data.ignore"
     )
     codes.check(values, remedy)
     return codes
+
+
+def _stored_table(folder: SiteFolder, data: SiteData, manifest: Manifest) -> Table:
+    """Return the header of the table that the store was prepared from."""
+    if not manifest.subjects:
+        raise BrainibError(f"The store holds no subject. {folder.store_path}/exclusions.csv says why.")
+    return Table(folder.path / (data.participants or ""), list(manifest.subjects[0].covariates), set(), [])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,13 +62,27 @@ def cover_gaps(edges: NDArray[np.float32], seeds: Sequence[int]) -> None:
         edges[row, columns[own]] = (means + spreads * draws[columns])[own]
 
 
+class Scaling(NamedTuple):
+    """A site's mean and standard deviation of each edge. The latter is infinite for an edge that says nothing."""
+
+    mean: NDArray[np.float32]
+    spread: NDArray[np.float32]
+
+    def apply(self, edges: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Centre and scale. A missing edge becomes 0, the mean."""
+        values: NDArray[np.float32] = np.nan_to_num(edges - self.mean, copy=False)
+        values /= self.spread
+        return values
+
+
+def fit_scaling(edges: NDArray[np.float32]) -> Scaling:
+    """Measure each edge over the subjects who have it."""
+    seen = np.maximum(np.isfinite(edges).sum(axis=0), 1)
+    mean = (np.nansum(edges, axis=0, dtype=np.float64) / seen).astype(np.float32)
+    spread = np.sqrt(np.nansum(np.square(edges - mean), axis=0, dtype=np.float64) / seen).astype(np.float32)
+    return Scaling(mean, np.where(spread > 1e-6, spread, np.float32(np.inf)))
+
+
 def standardize(edges: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Centre and scale each edge over the subjects who have it. A missing edge becomes 0, the mean."""
-    missing = np.isnan(edges)
-    seen = np.maximum(len(edges) - missing.sum(axis=0), 1)
-    values = np.where(missing, np.float32(0), edges)
-    values -= (values.sum(axis=0, dtype=np.float64) / seen).astype(np.float32)
-    values[missing] = 0
-    spread = np.sqrt(np.square(values).sum(axis=0, dtype=np.float64) / seen).astype(np.float32)
-    values /= np.where(spread > 1e-6, spread, np.float32(np.inf))  # A constant edge says nothing.
-    return values
+    """Centre and scale each edge by these subjects' own statistics."""
+    return fit_scaling(edges).apply(edges)

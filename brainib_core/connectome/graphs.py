@@ -33,3 +33,8 @@ def to_square(edges: Tensor, regions: int) -> Tensor:
     upper = edges.new_zeros((*edges.shape[:-1], regions * regions))
     upper = upper.index_copy_(-1, _positions(regions, edges.device), edges).view(*edges.shape[:-1], regions, regions)
     return upper + upper.mT
+
+
+def to_edges(matrices: Tensor) -> Tensor:
+    """Turn matrices [..., n, n] into edges [..., E], each the mean of its two directions."""
+    return (matrices + matrices.mT).flatten(-2)[..., _positions(matrices.shape[-1], matrices.device)] / 2

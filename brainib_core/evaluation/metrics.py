@@ -10,13 +10,19 @@ from brainib_core.evaluation.counts import Tally
 
 Interval = tuple[float, float]
 
-_Z = NormalDist().inv_cdf(0.975)
+Z = NormalDist().inv_cdf(0.975)
+FOLD_DEPENDENCE = math.sqrt(2)
+"""How much wider a cross-validated figure spreads by chance than independent subjects would make it.
+
+A chance likeness between two sites counts twice, since each is in the model that scores the other.
+"""
 
 
 class Metrics(BaseModel):
     """A group's figures. One that is undefined or withheld is None, and ``note`` says why."""
 
     n: int | None
+    positives: int | None = None
     accuracy: float | None = None
     balanced_accuracy: float | None = None
     sensitivity: float | None = None
@@ -49,12 +55,13 @@ class OverallMetrics(Metrics):
 
     within_site_auc: float | None = None
     within_site_auc_n: int | None = None
+    within_site_auc_by_chance: float | None = None
     site_mean_accuracy: float | None = None
 
 
 def wilson(rate: float, size: float) -> Interval:
     """Return Wilson's 95% interval for a proportion."""
-    pull = _Z**2 / size
+    pull = Z**2 / size
     centre = (rate + pull / 2) / (1 + pull)
     half = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
     return max(0.0, min(rate, centre - half)), min(1.0, max(rate, centre + half))
@@ -71,7 +78,7 @@ def auc_interval(auc: float, sizes: Sequence[tuple[float, float]]) -> Interval:
     def plausible(true: float) -> bool:
         overlap = (1 - true) / (2 - true) + true / (1 + true)
         spread = sum(((m + n) / total) ** 2 * (1 + ((m + n) / 2 - 1) * overlap) / (m * n) for m, n in sizes)
-        return (auc - true) ** 2 <= _Z**2 * true * (1 - true) * spread
+        return (auc - true) ** 2 <= Z**2 * true * (1 - true) * spread
 
     def limit(outside: float) -> float:
         inside = auc
@@ -81,6 +88,12 @@ def auc_interval(auc: float, sizes: Sequence[tuple[float, float]]) -> Interval:
         return inside
 
     return limit(0.0), limit(1.0)
+
+
+def chance_limit(sizes: Sequence[tuple[float, float]]) -> float:
+    """Return the leave-one-site-out within-site AUC that meaningless labels exceed in 2.5% of studies."""
+    variance = sum((m + n) ** 2 * (m + n + 1) / (12 * m * n) for m, n in sizes)  # Mann and Whitney's.
+    return min(1.0, 0.5 + Z * FOLD_DEPENDENCE * math.sqrt(variance) / sum(map(sum, sizes)))
 
 
 def class_sizes(tally: Tally) -> tuple[float, float]:
@@ -93,6 +106,7 @@ def record_tally(metrics: Metrics, tally: Tally) -> None:
     positives, negatives = sizes = class_sizes(tally)
     size = positives + negatives
     metrics.record("accuracy", (tally.true_positive + tally.true_negative) / size, size)
+    metrics.positives = round(positives)
     metrics.majority_rate = max(sizes) / size
     if positives:
         metrics.record("sensitivity", tally.true_positive / positives, positives)
@@ -115,4 +129,5 @@ def record_within_site_auc(metrics: OverallMetrics, tallies: Sequence[Tally]) ->
     """Set the size-weighted mean of the AUCs of the sites that have both classes."""
     if usable := [tally for tally in tallies if all(class_sizes(tally))]:
         metrics.record_auc("within_site_auc", usable)
+        metrics.within_site_auc_by_chance = chance_limit([class_sizes(tally) for tally in usable])
         metrics.within_site_auc_n = int(sum(sum(class_sizes(tally)) for tally in usable))

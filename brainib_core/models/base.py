@@ -42,6 +42,19 @@ class Model(nn.Module, ABC):
         """Score a batch."""
 
     @abstractmethod
+    def keeping(self, view: View, keep: Tensor) -> View:
+        """Scale each edge by ``keep`` [B or 1, edges], differentiably. At 0 it is as though it were missing."""
+
+    @abstractmethod
+    def masks(self, views: Sequence[View]) -> list[Tensor]:
+        """Return how much of each edge the model lets through, from 0 to 1: [B, edges] for each view."""
+
+    def without_graph(self, views: Sequence[View]) -> Tensor:
+        """Return the log-odds with the graph branch removed. A model that is all or none of one gives its own."""
+        logits: Tensor = self(views).logits
+        return logits
+
+    @abstractmethod
     def decay(self, parameter: str, subjects: int) -> float:
         """Return lambda in the penalty lambda / 2 * |parameter|^2, for a job with this many subjects."""
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from brainib_core.connectome.connectivity import edge_count
-from brainib_core.connectome.graphs import strongest_edges, to_square
+from brainib_core.connectome.graphs import strongest_edges, to_edges, to_square
 from brainib_core.models.base import Model, Output, View, dropout, working_precision
 from brainib_core.models.encoder import MeanLayer, fixed_gain
 from brainib_core.models.generator import FactoredGenerator
@@ -34,6 +34,10 @@ class Encoded(NamedTuple):
     readout: Tensor
     subgraph: Tensor
     graph: Tensor | None
+
+
+def _view(nodes: Tensor, adjacency: Tensor) -> View:
+    return nodes, adjacency, adjacency.sum(dim=-1, keepdim=True, dtype=nodes.dtype).clamp_min(1)
 
 
 class Branch(nn.Module):
@@ -108,7 +112,23 @@ class BrainIB(Model):
         sizes = np.where(np.isnan(connectivity), 0, (np.abs(features) - _SIZE_MEAN) / _SIZE_SPREAD)
         nodes = torch.cat([to_square(torch.from_numpy(part), regions) for part in (features, sizes)], dim=-1)
         adjacency = to_square(torch.from_numpy(strongest_edges(connectivity, density)).byte(), regions)
-        return nodes, adjacency, adjacency.sum(dim=-1, keepdim=True, dtype=nodes.dtype).clamp_min(1)
+        return _view(nodes, adjacency)
+
+    def keeping(self, view: View, keep: Tensor) -> View:
+        square = to_square(keep, view[0].shape[1])
+        return _view((view[0].unflatten(-1, (2, -1)) * square.unsqueeze(-2)).flatten(-2), view[1] * square)
+
+    def masks(self, views: Sequence[View]) -> list[Tensor]:
+        masks = []
+        for branch, (nodes, *_) in zip(self.branches, views, strict=True):
+            assert isinstance(branch, Branch)
+            gate, edges = branch.generator(nodes[..., : nodes.shape[1]], None)
+            masks.append(to_edges(gate * edges))
+        return masks
+
+    def without_graph(self, views: Sequence[View]) -> Tensor:
+        readouts = [branch(view, None).readout for branch, view in zip(self.branches, views, strict=True)]
+        return self.classifier.bias + torch.stack(readouts).sum(dim=0)
 
     def forward(self, views: Sequence[View], noise: torch.Generator | None = None) -> Output:
         parts = [branch(view, noise) for branch, view in zip(self.branches, views, strict=True)]

@@ -28,6 +28,10 @@ def gumbel_noise(shape: torch.Size, noise: torch.Generator) -> Tensor:
     return torch.rand(shape, generator=noise, device=noise.device).clamp_min_(_TINY).log_().neg_().log_().neg_()
 
 
+def _ungrouped(groups: Tensor, features: Tensor) -> Tensor:
+    return groups.flatten(1)[:, : features[0].numel()].reshape(features.shape)
+
+
 class GroupGenerator(nn.Module):
     """The paper's generator (equations 7 to 9): keep one of every K consecutive matrix entries.
 
@@ -42,13 +46,19 @@ class GroupGenerator(nn.Module):
         self.temperature = temperature
 
     def forward(self, features: Tensor, noise: torch.Generator | None) -> Tensor:
-        log_p = functional.logsigmoid(self.mlp(features).to(self.mlp[0].weight.dtype)).flatten(1)
-        entries = log_p.shape[1]
-        if padding := -entries % self.group_size:
-            log_p = functional.pad(log_p, (0, padding), value=_NEVER)
-        groups = log_p.unflatten(1, (-1, self.group_size))
+        groups = self._groups(features)
         mask = self._one_of_two(groups, noise) if self.group_size == 2 else self._one_of_many(groups, noise)
-        return (mask.flatten(1)[:, :entries] if padding else mask).reshape(features.shape)
+        return _ungrouped(mask, features)
+
+    def chances(self, features: Tensor) -> Tensor:
+        """Return the probability with which training keeps each entry."""
+        return _ungrouped(self._groups(features).softmax(dim=-1), features)
+
+    def _groups(self, features: Tensor) -> Tensor:
+        log_p = functional.logsigmoid(self.mlp(features).to(self.mlp[0].weight.dtype)).flatten(1)
+        if padding := -log_p.shape[1] % self.group_size:
+            log_p = functional.pad(log_p, (0, padding), value=_NEVER)
+        return log_p.view(len(log_p), -1, self.group_size)
 
     def _one_of_many(self, groups: Tensor, noise: torch.Generator | None) -> Tensor:
         if noise is not None:

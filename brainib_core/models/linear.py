@@ -39,6 +39,14 @@ class Linear(Model):
                 logits = torch.addmv(logits, edges, weight)
         return Output(logits, logits.new_zeros(()))
 
+    def keeping(self, view: View, keep: Tensor) -> View:
+        return (view[0] * keep,)
+
+    def masks(self, views: Sequence[View]) -> list[Tensor]:
+        """It has none, so each weight's size, relative to the largest, stands in."""
+        sizes = functional.normalize(self.weight.abs(), p=torch.inf, dim=0)
+        return [part.expand_as(edges) for (edges,), part in zip(views, sizes.split(self.edges), strict=True)]
+
     def decay(self, parameter: str, subjects: int) -> float:
         return len(self.weight) / (self.settings.prior_variance * subjects) if parameter == "weight" else 0.0
 

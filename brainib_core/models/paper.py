@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from brainib_core.connectome.graphs import strongest_edges, to_square
+from brainib_core.connectome.graphs import strongest_edges, to_edges, to_square
 from brainib_core.models.base import Model, Output, View, dropout, working_precision
 from brainib_core.models.encoder import SumLayer
 from brainib_core.models.generator import GroupGenerator
@@ -69,6 +69,17 @@ class PaperBrainIB(Model):
         if noise is None:
             return Output(logits, logits.new_zeros(()))
         return Output(logits, mutual_information(torch.cat([pair[1] for pair in pairs], dim=1), subgraph))
+
+    def keeping(self, view: View, keep: Tensor) -> View:
+        square = to_square(keep, view[0].shape[1])
+        return view[0] * square, view[1] * square
+
+    def masks(self, views: Sequence[View]) -> list[Tensor]:
+        masks = []
+        for branch, (features, _) in zip(self.branches, views, strict=True):
+            assert isinstance(branch, PaperBranch)
+            masks.append(to_edges(branch.generator.chances(features)))
+        return masks
 
     def decay(self, parameter: str, subjects: int) -> float:
         return self.settings.weight_decay

@@ -22,6 +22,13 @@ def build_model(settings: ModelSettings, regions: Sequence[int]) -> Model:
             return Linear(settings, regions)
 
 
+def initial_state(settings: ModelSettings, regions: Sequence[int], seed: int) -> torch.Tensor:
+    """Return the flat state of a model with random weights."""
+    model = build_model(settings, regions)
+    model.initialize(torch.Generator().manual_seed(seed))
+    return torch.cat([tensor.detach().flatten() for tensor in (*model.parameters(), *model.buffers())])
+
+
 def state_size(settings: ModelSettings, regions: Sequence[int]) -> int:
     """Return the number of values in the model's parameters and buffers, without allocating them."""
     with torch.device("meta"):

@@ -1,14 +1,39 @@
 """A study's jobs and how they are cut into requests. Sites work this out too, and answer nothing else."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Collection, Sequence
 
-from brainib_core.protocol.requests import LOSSES
+from brainib_core.protocol.requests import LOSSES, Job, Stage
 from brainib_core.protocol.study import Study
+from brainib_core.seeds import derive_seed
 
 
-def held_out_sites(study: Study, sites: Iterable[str]) -> list[str | None]:
-    """Return the site that each job holds out: None for the final model, then the folds."""
-    return [None, *(sorted(sites) if study.evaluate == "loso" else [])]
+def stages(study: Study) -> dict[Stage, Study]:
+    """Return the settings of each training that the study has, in order."""
+    found: dict[Stage, Study] = {"model": study}
+    if study.explain.enabled and study.evaluate == "loso" and study.model.name != "linear":
+        found["baseline"] = Study.model_validate(dict(study) | {"model": {"name": "linear"}, "training": {}})
+    if study.explain.enabled and study.explain.splits:
+        found["halves"] = study
+    return found
+
+
+def planned_jobs(study: Study, stage: Stage, sites: Collection[str]) -> list[Job]:
+    """Return a stage's jobs, each with one subject: only the coordinator knows their sizes.
+
+    The model has the final job and the folds, and the baseline the folds. Each split of the sites has four jobs: both
+    halves, then both with shuffled labels.
+    """
+    if stage == "halves":
+        plan = itertools.product(_splits(study, sorted(sites)), (False, True))
+        return [Job(held_out=None, subjects=1, half=half, shuffled=mixed) for split, mixed in plan for half in split]
+    folds = [Job(held_out=site, subjects=1) for site in sorted(sites) if study.evaluate == "loso"]
+    return folds if stage == "baseline" else [Job(held_out=None, subjects=1), *folds]
+
+
+def ranked(jobs: Sequence[Job]) -> list[Job]:
+    """Keep the jobs that rank the edges on their training sites: the folds and the halves."""
+    return [job for job in jobs if job.half or job.held_out is not None]
 
 
 def job_bytes(state_size: int) -> int:
@@ -16,7 +41,19 @@ def job_bytes(state_size: int) -> int:
     return 8 * (LOSSES + state_size)
 
 
-def in_chunks[Job](jobs: Sequence[Job], study: Study, state_size: int) -> list[Sequence[Job]]:
+def in_chunks[Item](jobs: Sequence[Item], study: Study, state_size: int) -> list[Sequence[Item]]:
     """Cut the jobs into the groups that travel together."""
     size = max(1, int(study.protocol.chunk_megabytes * 1e6 // job_bytes(state_size)))
     return [jobs[at : at + size] for at in range(0, len(jobs), size)]
+
+
+def _splits(study: Study, sites: list[str]) -> list[list[tuple[str, ...]]]:
+    """Draw different ways to halve the sites, unless a half would be too few for a sum."""
+    size, found = len(sites) // 2, []
+    for draw in range(40 * study.explain.splits if size >= (study.explain.min_sites or 1) else 0):
+        order = [site for _, site in sorted((derive_seed(study.seed, "split", draw, site), site) for site in sites)]
+        if (split := sorted([tuple(sorted(order[:size])), tuple(sorted(order[size:]))])) not in found:
+            found.append(split)
+        if len(found) == study.explain.splits:
+            break
+    return found

@@ -8,10 +8,13 @@ from pydantic import Field, model_validator
 
 from brainib_core.protocol.fixed_point import MAX_SITES
 from brainib_core.protocol.identity import Card, digest_of, plain_name
+from brainib_core.protocol.jobs import stages
 from brainib_core.protocol.study import Strict, Study
 
 SOFTWARE = version("brainib-fed")
 MAX_VIEWS = 32
+MIN_SITES = 3
+"""The least number of sites in a deployment's sums, unless a policy or a study says otherwise."""
 
 
 class Proposal(Strict):
@@ -45,13 +48,17 @@ class Proposal(Strict):
 
     @property
     def contributors(self) -> int:
-        """The least number of sites whose values are in a job's sum."""
-        return len(self.roster) - (self.study.evaluate == "loso")
+        """The least number of sites whose values are in a sum."""
+        training, explain = len(self.roster) - (self.study.evaluate == "loso"), self.study.explain
+        return min(training, explain.min_sites or 1) if explain.enabled else training
 
     def repeats_rounds_of(self, other: Proposal) -> bool:
         """Say whether the two would sum the same first round over different sites."""
-        ours, theirs = ((study.seed, study.model.name, study.regions) for study in (self.study, other.study))
-        return ours == theirs and self.sites != other.sites
+        ours, theirs = (
+            {(part.seed, part.model.name, *part.regions) for part in stages(study).values()}
+            for study in (self.study, other.study)
+        )
+        return bool(ours & theirs) and self.sites != other.sites
 
     def text(self) -> str:
         """Return the JSON that travels, and whose hash sites pin."""

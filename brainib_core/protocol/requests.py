@@ -1,4 +1,4 @@
-"""What the coordinator may ask, and the layout of the flat vector that answers each request.
+"""What the coordinator may ask. ``layouts`` says what answers each request.
 
 A request is data: JSON that is validated against these types, and its jobs' weights as float32 bytes.
 """
@@ -8,19 +8,29 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, TypeAdapter
 
-from brainib_core.evaluation.counts import BINS, Tally
 from brainib_core.protocol.study import Strict
+
+Stage = Literal["model", "baseline", "halves"]
+"""A study trains its model, then for the explanations the linear baseline and its model on halves of the sites."""
 
 
 class Job(Strict):
-    """One model under training. It uses every subject of every site but ``held_out``."""
+    """One model under training. It uses every site but ``held_out``, or else those in ``half``."""
 
     held_out: str | None
     subjects: int = Field(ge=1)
+    half: tuple[str, ...] = ()
+    shuffled: bool = False
+
+    def uses(self, site: str) -> bool:
+        """Say whether the job trains on a site."""
+        return site in self.half if self.half else site != self.held_out
 
     @property
     def name(self) -> str:
         """The name that seeds the job's random streams and keys its checkpoint."""
+        if self.half:
+            return f"{'shuffled' if self.shuffled else 'only'} {self.half}"
         return "all" if self.held_out is None else f"without {self.held_out}"
 
 
@@ -39,6 +49,7 @@ class Train(_Request):
     """Ask for each job's ``Losses``, direction and buffers, times the number of subjects. Summed."""
 
     kind: Literal["train"] = "train"
+    stage: Stage = "model"
     round: int = Field(ge=1)
 
 
@@ -54,7 +65,41 @@ class Measure(_Request):
     kind: Literal["measure"] = "measure"
 
 
-Request = Describe | Train | Evaluate | Measure
+class Rank(_Request):
+    """Ask for each edge's importance to each job, from the job's own training sites. Summed."""
+
+    kind: Literal["rank"] = "rank"
+    stage: Stage = "model"
+
+
+class Survey(_Request):
+    """Ask for what explains the site's model without a label: each edge's importance, mask and mean. Summed."""
+
+    kind: Literal["survey"] = "survey"
+
+
+class ByClass(_Request):
+    """A request whose answer depends on labels. A site that is not ``counted`` answers with zeros."""
+
+    counted: bool
+
+
+class Compare(ByClass):
+    """Ask for each class's mean subgraph and its topology, and each edge's adjusted effect. Summed."""
+
+    kind: Literal["compare"] = "compare"
+
+
+class Probe(ByClass):
+    """Ask how well the site's fold scores it with edges or parts removed. Summed.
+
+    The fold's weights are followed by its ranking of the edges, and by the baseline's weights.
+    """
+
+    kind: Literal["probe"] = "probe"
+
+
+Request = Describe | Train | Evaluate | Measure | Rank | Survey | Compare | Probe
 REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="kind")])
 
 
@@ -91,14 +136,11 @@ WEIGHTS_DTYPE, REPLY_DTYPE = "<f4", "<i8"
 MAX_MESSAGE_BYTES = 256_000_000
 
 
-def reply_length(request: Request, state_size: int) -> int:
-    """Return the one length that a reply to this request may have."""
-    match request:
-        case Describe():
-            return len(Description._fields) + REGION_WORDS
-        case Train():
-            return len(request.jobs) * (LOSSES + state_size)
-        case Evaluate():
-            return 2 * BINS
-        case Measure():
-            return len(Tally._fields)
+def stage_of(request: Request) -> Stage:
+    """Return the stage whose jobs a request carries."""
+    return request.stage if isinstance(request, Train | Rank) else "model"
+
+
+def topic(request: Request) -> str:
+    """Return the request's name in logs and reports."""
+    return request.kind if stage_of(request) == "model" else f"{request.kind}_{stage_of(request)}"

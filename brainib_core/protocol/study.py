@@ -96,6 +96,15 @@ class Protocol(Strict):
     chunk_megabytes: float = Field(default=16.0, gt=0, le=1_024)
 
 
+class Explain(Strict):
+    """What is computed after training. ``perturbed_regions`` has a list for each view, counted from 1."""
+
+    enabled: bool = True
+    splits: int = Field(default=2, ge=0, le=25)
+    min_sites: int | None = Field(default=None, ge=1)
+    perturbed_regions: tuple[tuple[int, ...], ...] = ()
+
+
 class Recipe(Strict):
     """The parts of a study that do not depend on the data, and so can be checked before any is read."""
 
@@ -107,6 +116,7 @@ class Recipe(Strict):
     model: Annotated[ModelSettings, Field(discriminator="name")]
     training: Training
     protocol: Protocol = Protocol()
+    explain: Explain = Explain()
 
     @model_validator(mode="before")
     @classmethod
@@ -135,6 +145,19 @@ class Study(Recipe):
 
     label: Label
     views: tuple[View, ...] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _perturbed_regions_exist(self) -> Self:
+        given = self.explain.perturbed_regions
+        pairs = zip(given, self.regions, strict=False)
+        if len(given) > len(self.views) or any(not 1 <= at <= count for chosen, count in pairs for at in chosen):
+            raise ValueError("explain.perturbed_regions needs a list for each view, of regions that it has, from 1")
+        return self
+
+    @property
+    def edges(self) -> list[int]:
+        """The number of edges in each view."""
+        return [edge_count(view.regions) for view in self.views]
 
     @property
     def regions(self) -> list[int]:

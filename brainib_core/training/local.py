@@ -10,7 +10,7 @@ from torch import Tensor
 from brainib_core.models.base import View
 from brainib_core.training.flat import FlatModel
 
-_SCORING_BATCH = 32
+SCORING_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -105,4 +105,4 @@ def _train(
 @torch.no_grad()
 def score(flat: FlatModel, subjects: Subjects) -> Tensor:
     """Return each subject's log-odds. Always in float32: bf16's rounding would tie scores."""
-    return torch.cat([flat.model(batch.views).logits for batch in subjects.batches(_SCORING_BATCH)])
+    return torch.cat([flat.model(batch.views).logits for batch in subjects.batches(SCORING_BATCH)])

@@ -1,12 +1,15 @@
 """The stored subjects whom a study can use, with their labels."""
 
-from collections.abc import Iterable, Mapping
+import hashlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from brainib_client.covariates import covariate_values
 from brainib_client.exclusions import Exclusion
 from brainib_client.store import Store, Subject
 from brainib_client.table import is_missing, value_key
@@ -15,12 +18,16 @@ from brainib_core.errors import BrainibError, listed
 
 @dataclass(frozen=True)
 class LabelCodes:
-    """How a site's table codes the study's classes. The codes are reduced by ``value_key``."""
+    """How a site's table codes the study's classes. The codes are reduced by ``value_key``.
+
+    ``covariates`` has the column of each one that the table has, and is None for a study without explanations.
+    """
 
     column: str
     positive: frozenset[str]
     negative: frozenset[str]
     ignored: frozenset[str] = frozenset()
+    covariates: dict[str, str] | None = None
 
     def check(self, values: Iterable[str | None], remedy: str = "with --positive, --negative or --ignore") -> None:
         """Refuse a code that is both classes, and a value that is neither: a guess could mislabel someone."""
@@ -51,6 +58,11 @@ class Cohort(NamedTuple):
     rows: NDArray[np.intp]
     labels: NDArray[np.bool_]
     exclusions: list[Exclusion]
+    covariate_columns: dict[str, str] | None = None
+
+    def covariates(self) -> NDArray[np.float64]:
+        """Return each subject's age, sex and motion, with NaN for what is not known."""
+        return covariate_values(self.store.manifest.subjects, self.covariate_columns or {})[self.rows]
 
     def trainable(self, min_group: int) -> NDArray[np.bool_]:
         """Flag the subjects whom the site may train on. Everyone is scored.
@@ -64,6 +76,20 @@ class Cohort(NamedTuple):
         own_class = np.where(self.labels, self.labels.sum(), size - self.labels.sum())
         hidden: NDArray[np.bool_] = (size - own_class) * min_group <= own_class * size
         return hidden if hidden.sum() >= min_group else np.zeros(size, bool)
+
+
+def shuffled_labels(labels: NDArray[np.bool_], secrets: Sequence[str]) -> NDArray[np.bool_]:
+    """Swap labels between the classes until they say nothing of the true ones.
+
+    Who is swapped follows from each subject's secret, so a cohort has one shuffle, in every job and study. Each new
+    division of the same subjects would be one more equation for their connectomes.
+    """
+    order = np.argsort([hashlib.sha256(f"shuffle {secret}".encode()).hexdigest() for secret in secrets])
+    swaps = math.ceil(int(labels.sum()) * int((~labels).sum()) / max(len(labels), 1))
+    shuffled = labels.copy()
+    for positive in (False, True):
+        shuffled[order[labels[order] == positive][:swaps]] = not positive
+    return shuffled
 
 
 def select_cohort(store: Store, codes: LabelCodes, barred: Mapping[str, Exclusion]) -> Cohort:
@@ -84,4 +110,4 @@ def select_cohort(store: Store, codes: LabelCodes, barred: Mapping[str, Exclusio
     kept = [row for row, outcome in enumerate(outcomes) if isinstance(outcome, bool)]
     excluded = [outcome for outcome in outcomes if isinstance(outcome, Exclusion)]
     labels = np.array([outcomes[row] for row in kept], dtype=bool)
-    return Cohort(store, np.array(kept, dtype=np.intp), labels, store.manifest.exclusions + excluded)
+    return Cohort(store, np.array(kept, dtype=np.intp), labels, store.manifest.exclusions + excluded, codes.covariates)

@@ -40,12 +40,13 @@ class Engine:
         self._pool.shutdown(cancel_futures=True)
         torch.set_num_threads(self._threads_before)
 
-    def model(self, weights: NDArray[np.float32] | None = None) -> FlatModel:
-        """Return the calling thread's copy of the model, holding ``weights`` if given."""
-        if not hasattr(self._local, "flat"):
-            model = build_model(self._study.model, self._study.regions)
-            self._local.flat = FlatModel(model.to(self.hardware.device))
-        flat: FlatModel = self._local.flat
+    def model(self, weights: NDArray[np.float32] | None = None, study: Study | None = None) -> FlatModel:
+        """Return the calling thread's copy of the model, or of a stage's, holding ``weights`` if given."""
+        settings = (study or self._study).model
+        if not hasattr(self._local, settings.name):
+            model = build_model(settings, self._study.regions)
+            setattr(self._local, settings.name, FlatModel(model.to(self.hardware.device)))
+        flat: FlatModel = getattr(self._local, settings.name)
         if weights is not None:
             flat.state.copy_(torch.from_numpy(weights.copy()))
         return flat

@@ -19,6 +19,7 @@ from brainib_core.errors import BrainibError
 from brainib_core.files import exclusive, is_present, require_secret, sync_folder, write_atomically
 from brainib_core.monitoring import Monitoring
 from brainib_core.protocol.identity import Kit
+from brainib_core.protocol.proposal import MIN_SITES
 from brainib_core.protocol.study import Graphs, Strict
 
 
@@ -26,7 +27,7 @@ class Policy(Strict):
     """What the hospital demands of any study."""
 
     min_group: int = Field(default=5, ge=2)
-    min_sites: int = Field(default=3, ge=2)
+    min_sites: int = Field(default=MIN_SITES, ge=2)
 
 
 class Network(Strict):

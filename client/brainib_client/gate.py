@@ -6,17 +6,22 @@ from pydantic import ValidationError
 
 from brainib_core.protocol import fixed_point
 from brainib_core.protocol.codes import Code, Refusal
+from brainib_core.protocol.layouts import Layouts
 from brainib_core.protocol.requests import (
     REPLY_DTYPE,
     REQUEST,
     WEIGHTS_DTYPE,
+    ByClass,
     Classes,
     Describe,
     Description,
+    Evaluate,
     Measure,
+    Probe,
+    Rank,
     Request,
     Train,
-    reply_length,
+    stage_of,
 )
 from brainib_core.protocol.study import Study
 
@@ -40,7 +45,7 @@ class ReleaseGate:
         self._site = site
         self._study = study
         self._digest = study.digest()
-        self._state_size = state_size
+        self.layouts = Layouts(study, state_size)
         self.description = describe_cohort(labels, study.min_group)
 
     def admit(self, text: object, payload: object) -> tuple[Request, NDArray[np.float32]]:
@@ -51,16 +56,17 @@ class ReleaseGate:
             request = REQUEST.validate_json(text)
         except ValidationError:
             raise Refusal(Code.MALFORMED_REQUEST) from None
-        if len(payload) != 4 * self._state_size * len(request.jobs):
+        width = self.layouts.job_width(request)
+        if len(payload) != 4 * width * len(request.jobs):
             raise Refusal(Code.MALFORMED_REQUEST)
         self._check(request)
-        return request, np.frombuffer(payload, WEIGHTS_DTYPE).reshape(-1, self._state_size)
+        return request, np.frombuffer(payload, WEIGHTS_DTYPE).reshape(-1, width)
 
     def release(self, request: Request, values: ArrayLike) -> bytes:
         """Return the bytes that answer ``request``."""
         self._check(request)
         vector = np.asarray(values, dtype=np.float64).ravel()
-        if len(vector) != reply_length(request, self._state_size):
+        if len(vector) != self.layouts.reply_length(request):
             raise Refusal(Code.NOT_IN_STUDY)
         try:
             encoded = fixed_point.encode(vector, self._study.protocol.fraction_bits)
@@ -73,13 +79,27 @@ class ReleaseGate:
             raise Refusal(Code.OTHER_STUDY)
         if isinstance(request, Describe) and not request.jobs:
             return
-        held_out = [job.held_out for job in request.jobs]
-        if isinstance(request, Train):
-            allowed = request.round <= self._study.training.rounds and 0 < len(held_out) == len(set(held_out))
-        else:  # A site is scored only by the fold that holds it out.
-            allowed = held_out == [self._site] and not isinstance(request, Describe)
-        if not allowed or (self._study.evaluate == "none" and held_out != [None]):
+        if not self._allows(request):
             raise Refusal(Code.NOT_IN_STUDY)
         size, classes = self.description
-        if not size or (isinstance(request, Measure) and classes == Classes.SMALL):
+        by_class = isinstance(request, ByClass) and request.counted and classes != Classes.BOTH
+        if not size or by_class or (isinstance(request, Measure) and classes == Classes.SMALL):
             raise Refusal(Code.GROUP_TOO_SMALL)
+
+    def _allows(self, request: Request) -> bool:
+        jobs, stage, folds = request.jobs, stage_of(request), self._study.evaluate == "loso"
+        if not (jobs and stage in self.layouts.stages and len({job.name for job in jobs}) == len(jobs)):
+            return False
+        if any(bool(job.half) != (stage == "halves") or (job.shuffled and not job.half) for job in jobs):
+            return False
+        if not (folds or all(job.held_out is None for job in jobs)) or isinstance(request, Describe):
+            return False
+        if isinstance(request, Train):
+            return request.round <= self.layouts.stages[stage].training.rounds
+        if not (isinstance(request, Evaluate | Measure) or self._study.explain.enabled):
+            return False
+        if isinstance(request, Rank):
+            return stage != "baseline"
+        # A site is scored only by the fold that holds it out. Without folds, the final model explains it.
+        own = self._site if folds or isinstance(request, Evaluate | Measure | Probe) else None
+        return [job.held_out for job in jobs] == [own]

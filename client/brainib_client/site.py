@@ -3,21 +3,17 @@
 from collections.abc import Mapping
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 
 from brainib_client.cohort import Cohort
 from brainib_client.engine import Engine
+from brainib_client.explainer import Explainer
 from brainib_client.gate import ReleaseGate
-from brainib_client.store import Store
-from brainib_core.connectome.connectivity import cover_gaps, hide_rare_edges, standardize
+from brainib_client.learner import Group, Learner
 from brainib_core.evaluation.counts import exact_tally, histogram
-from brainib_core.models.linear import Linear
-from brainib_core.protocol.codes import Code, Refusal
-from brainib_core.protocol.requests import LOSSES, Describe, Evaluate, Measure, Request, Train
+from brainib_core.protocol.requests import Compare, Describe, Evaluate, Measure, Probe, Rank, Request, Survey, Train
 from brainib_core.protocol.study import Study
 from brainib_core.seeds import derive_seed
-from brainib_core.training.local import LocalWork, Subjects, contribution, score
 
 
 class Site:
@@ -26,29 +22,20 @@ class Site:
     def __init__(self, name: str, cohort: Cohort, study: Study, engine: Engine) -> None:
         self.name = name
         self._regions = cohort.store.manifest.region_digest()
-        self._study = study
-        self._engine = engine
         # A gradient pass cuts its batches in this order, and IDs often follow the diagnosis.
         order = np.random.default_rng(derive_seed(study.seed, "order", name)).permutation(len(cohort.rows))
-        trainable = cohort.trainable(study.min_group)[order]
-        rows, self._labels = cohort.rows[order], cohort.labels[order]
+        trainable = order[cohort.trainable(study.min_group)[order]]
+        everyone = Group.of(cohort, order, study.min_group)
+        trained = everyone if len(trainable) == len(order) else Group.of(cohort, trainable, study.min_group)
+        self._labels = everyone.labels
         self.gate = ReleaseGate(name, study, self._labels, len(engine.model().state))
-        self._subjects = self._trainees = self._load(cohort.store, rows, self._labels)
-        # A linear model's sums can span the connectomes, and zeros at a region would mark a subject in that span.
-        # Every linear study covers them, or the difference between two studies would be that subject.
-        scans = (scan for row in rows for scan in cohort.store.manifest.subjects[row].scans)
-        cover = study.model.name == "linear" and any(scan.missing_regions for scan in scans)
-        if cover or not trainable.all():  # Centred on their own: the others' mean would carry those who are left out.
-            self._trainees = self._load(cohort.store, rows[trainable], self._labels[trainable], cover)
-        training = study.training
-        self._work = LocalWork(
-            epochs=training.local_epochs,
-            batch_size=training.batch_size,
-            min_group=study.min_group,
-            learning_rate=training.learning_rate,
-            proximal=training.proximal,
-            bf16=engine.hardware.bf16,
-        )
+        self.learner = Learner(name, study, engine, everyone, trained)
+        self._learners = {
+            stage: self.learner if settings is study else Learner(name, settings, engine, everyone, trained)
+            for stage, settings in self.gate.layouts.stages.items()
+        }
+        if study.explain.enabled:
+            self._explainer = Explainer(study, engine, self._learners, trained, cohort.covariates()[trainable])
 
     def answer(self, record: Mapping[str, object]) -> dict[str, bytes]:
         """Answer a request as it came off a simulation's grid. Raises ``Refusal``."""
@@ -56,64 +43,32 @@ class Site:
 
     def reply(self, request: Request, weights: NDArray[np.float32]) -> bytes:
         """Answer a request that the gate has admitted."""
-        return self.gate.release(request, self._compute(request, weights))
+        if self.group_size(request):
+            return self.gate.release(request, self._compute(request, weights))
+        return self.gate.release(request, np.zeros(self.gate.layouts.reply_length(request)))
 
     def group_size(self, request: Request) -> int:
         """Return how many subjects the reply to a request is computed from."""
-        return len(self._trainees if isinstance(request, Train) else self._subjects)
-
-    def _load(self, store: Store, rows: NDArray[np.intp], labels: NDArray[np.bool_], cover: bool = False) -> Subjects:
-        study, device, views = self._study, self._engine.hardware.device, []
-        for index, regions in enumerate(study.regions):
-            connectivity = store.connectivity(index)[rows]
-            hide_rare_edges(connectivity, study.min_group)
-            if cover:  # Seeded by the scan itself, which nobody outside the site knows.
-                cover_gaps(connectivity, [int(store.manifest.subjects[row].scans[index].digest, 16) for row in rows])
-            features = standardize(connectivity) if study.model.standardize else np.nan_to_num(connectivity)
-            view = self._engine.model().model.prepare(features, connectivity, regions, study.graphs.density)
-            views.append(tuple(tensor.to(device) for tensor in view))
-        return Subjects(views, torch.from_numpy(labels).float().to(device))
+        if isinstance(request, Compare | Probe) and not request.counted:
+            return 0
+        return len(self.learner.trainees if isinstance(request, Train | Rank | Survey) else self.learner.subjects)
 
     def _compute(self, request: Request, weights: NDArray[np.float32]) -> ArrayLike:
+        pack = self.gate.layouts.pack
         match request:
             case Describe():
                 return (*self.gate.description, *self._regions)
             case Train():
-                return self._train(request, weights)
+                return self._learners[request.stage].train(request, weights)
             case Evaluate():
-                return histogram(self._scores(weights), self._labels)
+                return histogram(self.learner.scores(weights[0]), self._labels)
             case Measure():
-                return exact_tally(self._scores(weights), self._labels)
-
-    def _train(self, request: Train, weights: NDArray[np.float32]) -> NDArray[np.float64]:
-        engine, trainees = self._engine, self._trainees
-        # The job that holds this site out keeps its zeros.
-        rows = [row for row, job in enumerate(request.jobs) if job.held_out != self.name]
-        reply = np.zeros((len(weights), LOSSES + weights.shape[1]))
-
-        def run_job(row: int) -> None:
-            job = request.jobs[row]
-            seed = derive_seed(self._study.seed, "train", self.name, job.name, request.round)
-            noise = torch.Generator(engine.hardware.device).manual_seed(seed)
-            means = contribution(engine.model(weights[row]), trainees, job.subjects, self._work, noise)
-            reply[row] = means.cpu().numpy()
-
-        def run_together(rows: list[int]) -> None:
-            model, states = engine.model().model, torch.from_numpy(weights[rows]).to(engine.hardware.device)
-            assert isinstance(model, Linear)
-            sizes = [request.jobs[row].subjects for row in rows]
-            reply[rows] = model.contributions(states, trainees.views, trainees.labels, sizes).cpu().numpy()
-
-        if rows and self._study.model.name == "linear" and not self._work.epochs:
-            engine.run(run_together, [rows])
-        else:
-            engine.run(run_job, rows)
-        # The site weighs as its declared size, so the reply does not tell how many were trained on.
-        reply *= len(self._subjects)
-        return reply
-
-    def _scores(self, weights: NDArray[np.float32]) -> NDArray[np.float32]:
-        (logits,) = self._engine.run(lambda row: score(self._engine.model(row), self._subjects), weights)
-        if not logits.isfinite().all():
-            raise Refusal(Code.NOT_FINITE)
-        return logits.cpu().numpy()
+                return exact_tally(self.learner.scores(weights[0]), self._labels)
+            case Rank():
+                return self.learner.rank(request.jobs, weights)
+            case Survey():
+                return pack(request, self._explainer.survey(weights[0]))
+            case Compare():
+                return pack(request, self._explainer.compare(weights[0]))
+            case Probe():
+                return pack(request, self._explainer.probe(weights[0]))

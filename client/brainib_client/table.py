@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -39,6 +40,15 @@ def value_key(value: str) -> str:
 def is_missing(value: str) -> bool:
     """Say whether a cell is empty or holds a missing-value code."""
     return value_key(value) in _MISSING
+
+
+def number(value: str) -> float:
+    """Read a cell with a decimal point or comma. Anything else, or a missing-value code, is NaN."""
+    try:
+        parsed = float(value_key(value).replace(",", "."))
+    except ValueError:
+        return math.nan
+    return parsed if math.isfinite(parsed) and not is_missing(value) else math.nan
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from flwr.app import Context
@@ -9,21 +10,23 @@ from flwr.serverapp import Grid, ServerApp
 
 from brainib_core.evaluation.metrics import Metrics, OverallMetrics
 from brainib_core.files import write_atomically
-from brainib_core.model_file import save_model
+from brainib_core.model_file import Header, save_model
 from brainib_core.models.registry import build_model
-from brainib_core.protocol.requests import Losses
+from brainib_core.protocol.requests import Losses, Stage
 from brainib_core.protocol.study import Study
 from brainib_core.training.flat import FlatModel
 from brainib_server import rounds
 from brainib_server.checkpoint import Checkpoint, JobState, load_checkpoint, save_checkpoint
 from brainib_server.evaluation import evaluate
+from brainib_server.explanations.asking import explain
+from brainib_server.explanations.record import save_explanations
 from brainib_server.federation import Federation, Observer
 from brainib_server.results import Curve, Evaluation, RunResults
 from brainib_server.roster import Roster, call_roster, plan_jobs
 from brainib_server.run_folder import RunFolder
 from brainib_server.seal import Seal
 
-OnRound = Callable[[Checkpoint], None]
+OnRound = Callable[[Stage | Literal["explain"], Checkpoint], None]
 
 
 def create_server_app(
@@ -36,33 +39,43 @@ def create_server_app(
 ) -> ServerApp:
     """Return the app that runs ``study`` in a claimed folder, resuming from its checkpoint if it has one.
 
-    ``on_round`` is called before the first round and after each. ``started`` is the ``time.monotonic()``
-    from which the run's seconds count. A deployment gives a ``seal`` and an ``observer``.
+    ``on_round`` is called before each stage's first round, after each round, and before the explanations.
+    ``started`` is the ``time.monotonic()`` from which the run's seconds count. A deployment gives a ``seal`` and
+    an ``observer``.
     """
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
         flat = FlatModel(build_model(study.model, study.regions))
-        federation = Federation(grid, study.protocol.fraction_bits, len(flat.state), seal, observer or Observer())
-        roster = call_roster(federation, study)
-        if folder.checkpoint.exists():
-            checkpoint = load_checkpoint(folder.checkpoint)
-        else:
-            checkpoint = Checkpoint([rounds.start(study, job) for job in plan_jobs(roster, study)])
-        origin = started - checkpoint.seconds
-        on_round(checkpoint)
-        sizes = [parameter.numel() for parameter in flat.model.parameters()]
-        for _ in rounds.train(federation, study, roster, sizes, checkpoint):
-            checkpoint.seconds = time.monotonic() - origin
-            save_checkpoint(folder.checkpoint, checkpoint)
-            on_round(checkpoint)
+        federation = Federation(grid, study, len(flat.state), seal, observer or Observer())
+        roster, region_digest = call_roster(federation, study)
+        checkpoints = {stage: _resumed(folder, federation, roster, stage) for stage in federation.layouts.stages}
+        checkpoints = {stage: checkpoint for stage, checkpoint in checkpoints.items() if checkpoint.jobs}
+        origin = started - max(checkpoint.seconds for checkpoint in checkpoints.values())
 
-        for state in checkpoint.jobs:
+        def train(stage: Stage) -> list[JobState]:
+            checkpoint = checkpoints[stage]
+            on_round(stage, checkpoint)
+            for _ in rounds.train(federation, study, roster, stage, checkpoint):
+                checkpoint.seconds = time.monotonic() - origin
+                save_checkpoint(folder.checkpoint_of(stage), checkpoint)
+                on_round(stage, checkpoint)
+            return checkpoint.jobs
+
+        trained: dict[Stage, list[JobState]] = {"model": train("model")}
+        for state in trained["model"]:
             path = folder.model(state.job.held_out)
             path.parent.mkdir(exist_ok=True)
-            save_model(path, flat.named(torch.from_numpy(state.weights)), study, state.job.held_out)
+            header = Header(held_out=state.job.held_out, study=study, region_digest=region_digest)
+            save_model(path, flat.named(torch.from_numpy(state.weights)), header)
+        checkpoint = checkpoints["model"]
         overall, sites, histogram = _evaluation(federation, study, roster, checkpoint)
+        if study.explain.enabled:
+            trained |= {stage: train(stage) for stage in checkpoints if stage != "model"}
+            on_round("explain", checkpoint)
+            save_explanations(folder.explanations, explain(federation, study, roster, trained, sites))
+        write_atomically(folder.ledger, federation.ledger.model_dump_json(indent=1))
         absent = Metrics(n=None, note=f"Took no part: fewer than {study.min_group} usable subjects.")
         solved = study.training.strategy == "lbfgs"
         results = RunResults(
@@ -80,6 +93,13 @@ def create_server_app(
         write_atomically(folder.results, results.model_dump_json(indent=1))
 
     return app
+
+
+def _resumed(folder: RunFolder, federation: Federation, roster: Roster, stage: Stage) -> Checkpoint:
+    if (path := folder.checkpoint_of(stage)).exists():
+        return load_checkpoint(path)
+    settings = federation.layouts.stages[stage]
+    return Checkpoint([rounds.start(settings, job) for job in plan_jobs(roster, settings, stage)])
 
 
 def _evaluation(federation: Federation, study: Study, roster: Roster, checkpoint: Checkpoint) -> Evaluation:

@@ -13,8 +13,11 @@ from numpy.typing import NDArray
 from brainib_core.errors import BrainibError
 from brainib_core.protocol import fixed_point
 from brainib_core.protocol.codes import ADVICE, Code
-from brainib_core.protocol.requests import MESSAGE_TYPE, RECORD, REPLY_DTYPE, Request, reply_length
+from brainib_core.protocol.layouts import Layouts
+from brainib_core.protocol.requests import MESSAGE_TYPE, RECORD, REPLY_DTYPE, Request, Train
 from brainib_core.protocol.secure_sum import CHECK_WORDS
+from brainib_core.protocol.study import Study
+from brainib_server.ledger import Ledger
 from brainib_server.seal import Seal
 
 _POLL_SECONDS = 0.001  # Grid.send_and_receive would sleep for 3 s between polls.
@@ -47,10 +50,11 @@ class Observer:
 class Federation:
     """The sites on a Flower ``Grid``, by name. With a ``seal``, messages are signed and sums arrive masked."""
 
-    def __init__(self, grid: Grid, fraction_bits: int, state_size: int, seal: Seal | None, observer: Observer) -> None:
+    def __init__(self, grid: Grid, study: Study, state_size: int, seal: Seal | None, observer: Observer) -> None:
         self._grid = grid
-        self._fraction_bits = fraction_bits
-        self._state_size = state_size
+        self._fraction_bits = study.protocol.fraction_bits
+        self.layouts = Layouts(study, state_size)
+        self.ledger = Ledger(deployed=seal is not None)
         self._seal = seal
         self._observer = observer
         self._nodes = {node.name: node.node_id for node in grid.get_nodes()}
@@ -96,7 +100,10 @@ class Federation:
                     pauses[site] = min(2 * pauses[site], _RETRY_SECONDS[1])
                     continue
                 request, digest = questions[site].request, records[id(questions[site])][1]
-                vector = self._vector(site, reply, reply_length(request, self._state_size) + checks, digest)
+                length = self.layouts.reply_length(request)
+                vector = self._vector(site, reply, length + checks, digest)
+                if not isinstance(request, Train):  # Rounds are counted from the checkpoint, which has a resumed run's.
+                    self.ledger.add(request, 1, length)
                 self._observer.answered(site, request)
                 yield site, vector
             if not replies:

@@ -3,18 +3,21 @@
 from collections import defaultdict
 
 from brainib_core.errors import BrainibError, listed
-from brainib_core.protocol.jobs import held_out_sites
-from brainib_core.protocol.requests import REGION_WORDS, Classes, Describe, Description, Job
+from brainib_core.protocol.jobs import planned_jobs
+from brainib_core.protocol.requests import REGION_WORDS, Classes, Describe, Description, Job, Stage
 from brainib_core.protocol.study import Study
 from brainib_server.federation import Federation, Question
 
 Roster = dict[str, Description]
 
 
-def call_roster(federation: Federation, study: Study) -> Roster:
-    """Return the sites that have enough subjects to take part, largest first: they take the longest."""
+def call_roster(federation: Federation, study: Study) -> tuple[Roster, tuple[int, ...]]:
+    """Return the sites that have enough subjects to take part, and the digest of their regions' names.
+
+    The largest come first, since they take the longest.
+    """
     replies = federation.each(dict.fromkeys(federation.sites, Question(Describe(study=study.digest()))))
-    _compare_regions({site: tuple(reply[-REGION_WORDS:]) for site, reply in replies.items()})
+    digest = _common_regions({site: tuple(map(int, reply[-REGION_WORDS:])) for site, reply in replies.items()})
     sites = {site: Description(int(size), Classes(int(classes))) for site, (size, classes, *_) in replies.items()}
     roster = {site: sites[site] for site in sorted(sites, key=lambda site: -sites[site].subjects)}
     roster = {site: cohort for site, cohort in roster.items() if cohort.subjects}
@@ -27,19 +30,18 @@ def call_roster(federation: Federation, study: Study) -> Roster:
             f"Leave-one-site-out needs two sites with at least {study.min_group} usable subjects, and there "
             f"is only {listed(roster)}. Check the site column, or train without evaluating: --evaluate none."
         )
-    return roster
+    return roster, digest
 
 
-def plan_jobs(roster: Roster, study: Study) -> list[Job]:
-    """Return the final model's job, then one for each held-out site."""
-    everyone = sum(cohort.subjects for cohort in roster.values())
+def plan_jobs(roster: Roster, study: Study, stage: Stage) -> list[Job]:
+    """Return a stage's jobs with their sizes."""
     return [
-        Job(held_out=site, subjects=everyone - (0 if site is None else roster[site].subjects))
-        for site in held_out_sites(study, roster)
+        job.model_copy(update={"subjects": sum(cohort.subjects for site, cohort in roster.items() if job.uses(site))})
+        for job in planned_jobs(study, stage, roster)
     ]
 
 
-def _compare_regions(digests: dict[str, tuple[float, ...]]) -> None:
+def _common_regions(digests: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
     groups = defaultdict(list)
     for site, digest in digests.items():
         if any(digest):
@@ -50,3 +52,4 @@ def _compare_regions(digests: dict[str, tuple[float, ...]]) -> None:
             f"The sites' files name different regions, or put them in different orders: {sides}. `brainib site "
             "check` shows a site's order, and data.regions in its site.toml sets it. Then start a new run."
         )
+    return next(iter(groups), (0,) * REGION_WORDS)

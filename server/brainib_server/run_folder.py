@@ -27,10 +27,20 @@ class RunFolder:
         self.results = path / "results.json"
         self.study = path / "study.toml"
         self.checkpoint = path / "checkpoints" / "latest.safetensors"
+        self.explanations = path / "explanations" / "sums.safetensors"
+        self.ledger = path / "released.json"
+        self.regions = path / "regions.json"
+        self.report = path / "report.html"
+        self.figures = path / "figures"
+        self.tables = path / "tables"
         self.sites = path / "sites"
         self.proposal = path / "proposal.json"
         self._identity = path / "run.json"
         self._replaced = path / "replaced"
+
+    def checkpoint_of(self, stage: str) -> Path:
+        """Return where a stage's checkpoint lies."""
+        return self.checkpoint if stage == "model" else self.checkpoint.with_stem(stage)
 
     def model(self, held_out: str | None = None) -> Path:
         """Return where the final model lies, or that of the fold without a site."""
@@ -69,7 +79,9 @@ class RunFolder:
     def _outputs(self) -> list[Path]:
         # results.json goes first: a half-cleared folder must not look finished.
         models = (self.checkpoint.parent, self.model(), self.path / "folds")
-        return [path for path in (self.results, *models, self.study, self.proposal, self.sites) if path.exists()]
+        findings = (self.report, self.figures, self.tables, self.explanations.parent, self.ledger, self.regions)
+        paths = (self.results, *findings, *models, self.study, self.proposal, self.sites)
+        return [path for path in paths if path.exists()]
 
     def _has_progress(self) -> bool:
         return any(path.exists() for path in (self.results, self.checkpoint, self.model()))

@@ -46,7 +46,7 @@ class Tracker(Observer):
     def answered(self, site: str, request: Request) -> None:
         member = self._progress.sites[site]
         member.approved, member.refusal, member.asked_at = True, None, None
-        if isinstance(request, Train):
+        if isinstance(request, Train) and request.stage == "model":
             member.round = request.round
 
     def refused(self, site: str, code: Code) -> None:

@@ -33,5 +33,5 @@ class SiteMetrics:
     def released(self, place: Place, replayed: bool) -> None:
         """Count a reply."""
         (self._replays if replayed else self._releases.labels(place.kind)).inc()
-        if place.round:
+        if place.kind == "train":
             self._round.set(place.round)

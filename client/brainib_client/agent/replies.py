@@ -39,14 +39,14 @@ class Replies:
             return stored[len(head) :]
         if is_present(self._diverged):
             raise Refusal(Code.NOT_FINITE)
-        if place.round and place.round < max(self._rounds().values(), default=0):
+        if place.round and place.round < max(self._rounds(place.kind).values(), default=0):
             raise Refusal(Code.ROUND_OVER)
         return None
 
     def keep(self, place: Place, request: bytes, vector: bytes) -> None:
         """Make a reply durable, and drop those of rounds that nobody can need again."""
         write_atomically(self._path / str(place), _MAGIC + request + vector)
-        for file, round_ in self._rounds().items():
+        for file, round_ in self._rounds(place.kind).items():
             if round_ <= place.round - _KEPT_ROUNDS:
                 file.unlink()
 
@@ -54,5 +54,5 @@ class Replies:
         """End the run after an overflow. That refusal depends on the data, so it must not be asked for twice."""
         write_atomically(self._diverged, b"")
 
-    def _rounds(self) -> dict[Path, int]:
-        return {file: int(file.name.split("-")[1]) for file in self._path.glob("train-*")}
+    def _rounds(self, kind: str) -> dict[Path, int]:
+        return {file: int(file.name.split("-")[1]) for file in self._path.glob(f"{kind}-*")}

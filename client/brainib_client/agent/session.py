@@ -16,8 +16,8 @@ from brainib_core.errors import BrainibError
 from brainib_core.logs import log
 from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.identity import digest_of
-from brainib_core.protocol.jobs import held_out_sites, in_chunks
-from brainib_core.protocol.requests import Describe, Measure, Request, Train
+from brainib_core.protocol.jobs import in_chunks, planned_jobs, ranked
+from brainib_core.protocol.requests import Describe, Measure, Rank, Request, Train, topic
 from brainib_core.protocol.secure_sum import Masks
 from brainib_core.training.hardware import Hardware
 
@@ -46,8 +46,8 @@ class Session:
         with ExitStack() as stack:
             engine = stack.enter_context(Engine(proposal.study, hardware))
             self.site = Site(folder.keys.name, cohort, proposal.study, engine)
-            jobs = held_out_sites(proposal.study, proposal.sites)
-            self._chunks = in_chunks(jobs, proposal.study, len(engine.model().state))
+            layouts = self.site.gate.layouts
+            self._jobs = {stage: planned_jobs(proposal.study, stage, proposal.sites) for stage in layouts.stages}
             self.close = stack.pop_all().close
         log.info("Study %s is loaded (%s).", approval.id, hardware)
 
@@ -57,19 +57,23 @@ class Session:
 
     def place(self, request: Request) -> Place:
         """Locate a request in the run. Only the study's own jobs, in the study's own chunks, have a place."""
-        jobs = [job.held_out for job in request.jobs]
-        if isinstance(request, Train):
-            if jobs not in self._chunks:
-                raise Refusal(Code.NOT_IN_STUDY)
-            return Place(request.kind, request.round, self._chunks.index(jobs))
-        return Place(request.kind)
+        if not isinstance(request, Train | Rank):
+            return Place(request.kind)
+        planned, size = self._jobs[request.stage], self.site.gate.layouts.state_size(request.stage)
+        chunks = in_chunks(
+            ranked(planned) if isinstance(request, Rank) else planned, self.approval.proposal.study, size
+        )
+        jobs = [job.model_copy(update={"subjects": 1}) for job in request.jobs]
+        if jobs not in chunks:
+            raise Refusal(Code.NOT_IN_STUDY)
+        return Place(topic(request), request.round if isinstance(request, Train) else 0, chunks.index(jobs))
 
     def mask(self, request: Request, digest: bytes, vector: bytes) -> bytes:
         """Mask a reply, unless it is declared per-site."""
         if isinstance(request, Describe | Measure):
             return vector
         # A round's masks cancel only if every site got the same weights. In evaluation each gets its own fold's.
-        content = digest.hex() if isinstance(request, Train) else ""
+        content = digest.hex() if isinstance(request, Train | Rank) else ""
         return self._masks.apply(vector, digest_of("mask", self.approval.id, *self.place(request), content))
 
     def mark_released(self, *, summed: bool) -> None:

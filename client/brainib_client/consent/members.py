@@ -1,6 +1,6 @@
 """A cohort as an approval pins it, and how far two cohorts are apart."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,12 +11,16 @@ from brainib_client.folder import SiteFolder
 
 
 class Member(NamedTuple):
-    """A subject's class, the pseudonym of each of their scans, and each scan's missing regions."""
+    """A subject's class, the pseudonym of each of their scans, and each scan's missing regions.
+
+    In a study with explanations, ``covariates`` has a pseudonym for the value of each.
+    """
 
     positive: bool
     trained: bool
     scans: list[str]
     missing: list[list[int]]
+    covariates: tuple[str, ...] = ()
 
 
 Members = dict[str, Member | None]
@@ -26,11 +30,13 @@ Members = dict[str, Member | None]
 def members_of(cohort: Cohort, folder: SiteFolder, min_group: int) -> Members:
     """Describe a cohort without an ID."""
     members: Members = {}
-    for row, positive, trained in zip(cohort.rows, cohort.labels, cohort.trainable(min_group), strict=True):
+    known = cohort.covariates().tolist() if cohort.covariate_columns is not None else [[]] * len(cohort.rows)
+    for row, positive, trained, own in zip(cohort.rows, cohort.labels, cohort.trainable(min_group), known, strict=True):
         subject = cohort.store.manifest.subjects[row]
         scans = folder.scan_pseudonyms(subject)
         missing = [scan.missing_regions for scan in subject.scans]
-        members[folder.pseudonym(subject.id)] = Member(bool(positive), bool(trained), scans, missing)
+        values = tuple(folder.keys.pseudonym("covariate", repr(value)) for value in own)
+        members[folder.pseudonym(subject.id)] = Member(bool(positive), bool(trained), scans, missing, values)
     return members
 
 
@@ -63,8 +69,37 @@ def smallest_difference(old: Members, new: Members) -> int | None:
     rescanned = sum(not (set(a.scans) <= set(b.scans) or set(b.scans) <= set(a.scans)) for a, b in both)
     changes = (0, relabelled, len(both) - relabelled, rescanned)  # The third is for classes named the other way round.
     groups = [len(moved) + change for change in changes]
+    # One corrected age would change each edge's adjusted effect by a multiple of that subject's connectome.
+    corrected = Counter(
+        at
+        for a, b in both
+        for at, pair in enumerate(zip(a.covariates, b.covariates, strict=False))
+        if len(set(pair)) > 1
+    )
+    groups += [len(moved) + count for count in corrected.values()]
     groups += _edge_groups(moved) + _edge_groups(_moved(_trainees(old), _trainees(new)))
     return min((group for group in groups if group), default=None)
+
+
+def class_by_class(released: Sequence[Members], new: Members) -> list[tuple[list[Members], Members]]:
+    """Return each class of ``new`` with the same class of the earlier cohorts, where both have explanations.
+
+    Those give each class's sum. A forgotten subject may have been in either.
+    """
+
+    def explained(members: Members) -> bool:
+        return any(member and member.covariates for member in members.values())
+
+    def one_class(members: Members, positive: bool) -> Members:
+        return {token: member for token, member in members.items() if not member or member.positive == positive}
+
+    alike = []
+    for old in filter(explained, released if explained(new) else ()):
+        pairs = ((old[other], new[token]) for token, other in counterparts(old, new).items())
+        if len(swapped := {a.positive != b.positive for a, b in pairs if a and b}) == 1:  # Not another label's study.
+            alike.append((old, swapped.pop()))
+    sides = (False, True) if alike else ()
+    return [([one_class(old, side != swap) for old, swap in alike], one_class(new, side)) for side in sides]
 
 
 def _moved(old: Members, new: Members) -> list[Member | None]:

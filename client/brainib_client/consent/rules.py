@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from brainib_client.consent.approvals import Approval
-from brainib_client.consent.members import Members, smallest_difference, splits
+from brainib_client.consent.members import Members, class_by_class, smallest_difference, splits
 from brainib_client.folder import Policy
 from brainib_client.store import Manifest
 from brainib_core.errors import listed
@@ -88,7 +88,8 @@ def policy_objection(proposal: Proposal, policy: Policy, *, exposed: bool) -> Ob
             Code.AGAINST_POLICY,
             f"Only {proposal.contributors} of the sites add to a sum, and this site's policy asks for "
             f"{policy.min_sites}, so the coordinator will see this site's updates. To take part all the same, "
-            "approve with --accept-exposure.",
+            "approve with --accept-exposure. If the roster is large enough, ask the coordinator to raise "
+            "explain.min_sites instead.",
         )
     return None
 
@@ -105,14 +106,17 @@ def cohort_objection(study: Study, members: Members, approvals: Sequence[Approva
     if not (released := [approval for approval in approvals if approval.released]):
         return None
     least, cohorts = least_group(study, released), [approval.members for approval in released]
-    groups = [smallest_difference(cohort, members) for cohort in cohorts]
-    groups += [split.smaller_part for split in splits(cohorts, members)]
+    groups: list[int | None] = []
+    for earlier, present in [(cohorts, members), *class_by_class(cohorts, members)]:
+        groups += [smallest_difference(cohort, present) for cohort in earlier]
+        groups += [split.smaller_part for split in splits(earlier, present)]
     if (smallest := min(filter(None, groups), default=least)) < least:
         return Objection(
             Code.COHORT_CHANGED,
             f"This cohort differs from what was released in study {listed(approval.id for approval in released)} by "
             f"a group of {smallest}, fewer than min_group = {least}, whom the coordinator could isolate by "
-            "subtraction. Wait for more subjects, or approve with --trim, which leaves out enough of them.",
+            "subtraction. In studies with explanations each class counts on its own, and so do changes to age, sex or "
+            "motion. Wait for more subjects, or approve with --trim, which leaves out enough of them.",
         )
     return None
 

@@ -1,0 +1,61 @@
+"""Each edge's difference between the classes within a site, adjusted for covariates, from observed values only."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_MAX_SHARE = 0.5
+"""No subject may carry more than this of a contrast's sum of squares, or its sum would be nearly their connectome."""
+
+
+def usable_covariates(covariates: NDArray[np.float64], min_group: int) -> NDArray[np.float64]:
+    """Centre a site's covariates [subjects, kinds], with zeros for one that would single subjects out.
+
+    A missing value becomes the mean: leaving that subject out of one sum would expose them by subtraction.
+    """
+    usable = np.zeros_like(covariates)
+    for column, centred in zip(covariates.T, usable.T, strict=True):
+        known = np.isfinite(column)
+        values = column[known]
+        while len(values) - np.unique(values, return_counts=True)[1].max(initial=0) >= min_group:
+            squares = np.square(values - values.mean())
+            if squares.max() <= _MAX_SHARE * squares.sum():
+                centred[known] = (values - values.mean()) / np.sqrt(squares.sum())
+                break
+            outlier = squares.argmax()  # Pulled in to the nearest other value.
+            rest = np.delete(values, outlier)
+            values[outlier] = np.clip(values[outlier], rest.min(), rest.max())
+    return usable
+
+
+def effect_sums(edges: Tensor, labels: Tensor, covariates: Tensor, min_group: int) -> Tensor:
+    """Return W b, W^2 Var(b) and W for each edge [3, E], or zeros where it cannot be estimated.
+
+    b is the label's least-squares coefficient, and its variance is that under no effect. W is the label's residual
+    sum of squares over the whole site, so summed over sites, b is the pooled coefficient with site-specific
+    covariate slopes. W is the same for every edge: a weight from each edge's own subjects would give away, by
+    subtraction, the class of a subject who lacks a region.
+    """
+    design = torch.cat([covariates.new_ones((len(labels), 1)), covariates], dim=1)
+    target, sums = labels.to(design), design.new_zeros((3, edges.shape[1]))
+    weight = _residuals(design, target[:, None])[0].square().sum()
+    _, first, kinds = np.unique(np.packbits(edges.isfinite().numpy(), axis=0), True, True, axis=1)
+    for kind, example in enumerate(first.tolist()):  # The edges that the same subjects have.
+        rows, columns = edges[:, example].isfinite(), torch.from_numpy(np.flatnonzero(kinds == kind))
+        if min(int(labels[rows].sum()), int((~labels[rows]).sum())) < min_group:
+            continue
+        residuals, freedom = _residuals(design[rows], torch.cat([target[rows, None], edges[:, columns][rows]], dim=1))
+        contrast, values = residuals[:, 0], residuals[:, 1:]
+        spread = contrast.square().sum()
+        if spread > 1e-6 and contrast.square().max() <= _MAX_SHARE * spread:
+            sums[0, columns] = weight * (contrast @ values) / spread
+            sums[1, columns] = weight**2 * values.square().sum(dim=0) / (freedom * spread)
+            sums[2, columns] = weight
+    return sums
+
+
+def _residuals(design: Tensor, values: Tensor) -> tuple[Tensor, int]:
+    basis, sizes, _ = torch.linalg.svd(design, full_matrices=False)
+    basis = basis[:, sizes > 1e-8]
+    return values - basis @ (basis.T @ values), len(design) - basis.shape[1]

@@ -1,0 +1,43 @@
+"""What the explanations consist of. It is the same in every study, so no result can steer it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+TOP_EDGES = 50
+"""The size of a dominant subgraph (BrainIB, section VI-B1)."""
+
+COVARIATES = ("age", "sex", "motion")
+
+MEASURES = ("betweenness", "degree", "clustering", "efficiency", "local_efficiency", "path_length")
+DENSITIES = (0.1, 0.2, 0.3, 0.4, 0.5)
+MAX_MEASURED_REGIONS = 500
+"""Local efficiency takes time as the fourth power of the regions, so larger views go without the measures."""
+
+SHARES = (0.01, 0.05, 0.2)
+"""The sizes of the subgraph whose fidelity is tested, as shares of all edges."""
+DRAWS = 20
+
+
+class Condition(NamedTuple):
+    """One way to score the held-out subjects."""
+
+    name: str
+    share: float = 0.0
+    draw: int = 0
+
+
+CONDITIONS = (
+    *map(Condition, ("whole", "baseline", "no_graph", "untrained", "perturbed")),
+    *(Condition(name, share) for share in SHARES for name in ("keep", "remove")),
+    *(Condition("random", share, draw) for share in SHARES for draw in range(DRAWS)),
+)
+
+
+def edges_in(share: float, edges: int) -> int:
+    """Return the number of edges in a subgraph."""
+    return max(1, round(share * edges))
+
+
+def measured_regions(regions: Sequence[int]) -> list[int]:
+    """Return how many of each view's regions get the nodal measures: all or none."""
+    return [count if count <= MAX_MEASURED_REGIONS else 0 for count in regions]

@@ -1,0 +1,34 @@
+"""Age, sex and motion as numbers. Slopes are fitted within a site, so sites' units and codes need not agree."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from brainib_client.store import Subject
+from brainib_client.table import is_missing, number, value_key
+from brainib_core.explain.plan import COVARIATES
+
+_SEXES = {"male": "m", "man": "m", "boy": "m", "female": "f", "woman": "f", "girl": "f", "w": "f"}
+# BIDS caps an age as 89+, and DICOM writes 034Y.
+_YEARS = re.compile(r"\s*(\+|y|yrs?|years?)$", re.IGNORECASE)
+
+
+def covariate_values(subjects: Sequence[Subject], columns: Mapping[str, str]) -> NDArray[np.float64]:
+    """Return [subjects, covariates], with NaN where a value is missing or is no number."""
+    values = np.full((len(subjects), len(COVARIATES)), np.nan)
+    for name, column in columns.items():
+        cells = [subject.covariates.get(column) or "" for subject in subjects]
+        parsed = _sexes(cells) if name == "sex" else [number(_YEARS.sub("", cell)) for cell in cells]
+        values[:, COVARIATES.index(name)] = parsed
+    return values
+
+
+def _sexes(cells: Sequence[str]) -> list[float]:
+    """Code the two commonest values as 0 and 1."""
+    codes = [None if is_missing(cell) else _SEXES.get(value_key(cell), value_key(cell)) for cell in cells]
+    usual = sorted(code for code, _ in Counter(sorted(filter(None, codes))).most_common(2))
+    return [usual.index(code) if code in usual else math.nan for code in codes]

@@ -1,0 +1,1 @@
+"""Explanations from sums over sites: asking for them, their statistics, and their files."""

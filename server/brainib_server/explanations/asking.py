@@ -1,0 +1,110 @@
+"""Asking the sites for the sums behind the explanations."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from brainib_core.evaluation.metrics import Metrics
+from brainib_core.explain.plan import COVARIATES
+from brainib_core.protocol.jobs import in_chunks, ranked
+from brainib_core.protocol.layouts import Parts
+from brainib_core.protocol.requests import WEIGHTS_DTYPE, Classes, Compare, Job, Probe, Rank, Stage, Survey
+from brainib_core.protocol.study import Study
+from brainib_server.checkpoint import JobState
+from brainib_server.evaluation import withheld_sites
+from brainib_server.explanations.record import Agreement, Explanations, Split, Summary
+from brainib_server.explanations.statistics import Probed, Values, agreement, edge_effects
+from brainib_server.federation import Federation, Question
+from brainib_server.roster import Roster
+from brainib_server.rounds import weights_of
+
+Trained = Mapping[Stage, Sequence[JobState]]
+
+
+def counted_sites(study: Study, roster: Roster) -> list[str]:
+    """Return the sites that add to the sums that depend on labels, or none if they are too few for a sum.
+
+    A site whose own figures are withheld does not: the sums less the other sites' figures would give those away.
+    """
+    withheld = withheld_sites(roster, study.min_group)
+    sites = sorted(site for site, cohort in roster.items() if cohort.classes == Classes.BOTH and site not in withheld)
+    return sites if len(sites) >= min(study.explain.min_sites or 1, len(roster)) else []
+
+
+def explain(
+    federation: Federation, study: Study, roster: Roster, trained: Trained, figures: Mapping[str, Metrics]
+) -> Explanations:
+    """Explain each site's subjects by the model that never saw them, if there is one."""
+    jobs = {state.job.held_out: state for state in trained["model"]}
+    models = {site: jobs.get(site, jobs[None]) for site in roster}
+    summary = Summary(counted=counted_sites(study, roster))
+
+    def ask(kind: type[Survey | Compare | Probe], extra: Mapping[str, bytes] | None = None) -> Parts:
+        questions = {}
+        for site, state in models.items():
+            counted = {} if kind is Survey else {"counted": site in summary.counted}
+            request = kind.model_validate({"study": study.digest(), "jobs": [state.job]} | counted)
+            questions[site] = Question(request, weights_of([state]) + (extra[site] if extra else b""))
+        return federation.layouts.unpack(request, federation.total(questions))
+
+    arrays = _surveyed(ask(Survey), sum(cohort.subjects for cohort in roster.values()))
+    summary.checks = {name: _checks(arrays[name], arrays, study) for name in ("importance", "mask")}
+    summary.checks["importance"]["untrained"] = agreement(arrays["importance"], arrays["untrained"])
+    if summary.counted:
+        sums, subjects = ask(Compare), sum(roster[site].subjects for site in summary.counted)
+        arrays |= {name: sums[name] / subjects for name in ("subgraphs", "perturbed", "topology")}
+        arrays |= edge_effects(sums["effects"])
+        summary.adjusted = dict(zip(COVARIATES, map(round, sums["adjusted"].tolist()), strict=True))
+        negative, positive = map(agreement, arrays["subgraphs"], arrays["perturbed"], strict=True)
+        summary.perturbed_overlap = negative.overlap, positive.overlap
+    if summary.counted and study.evaluate == "loso":
+        rankings = _rankings(federation, study, roster, "model", trained)
+        extra = {site: rankings[state.job].astype(WEIGHTS_DTYPE).tobytes() for site, state in models.items()}
+        for state in trained.get("baseline", ()):
+            extra[str(state.job.held_out)] += weights_of([state])
+        positives = {site: figures[site].positives or 0 for site in summary.counted}
+        sizes = [(count, roster[site].subjects - count) for site, count in positives.items()]
+        probed = Probed(ask(Probe, extra), sizes)
+        names = ["whole", "untrained", "perturbed"]
+        names += ["baseline"] * ("baseline" in trained) + ["no_graph"] * (study.model.name == "brainib")
+        summary.scores = {name: probed.score(name) for name in names}
+        summary.fidelity = probed.fidelity(sum(study.edges))
+    if "halves" in trained:
+        summary.splits = _splits(_rankings(federation, study, roster, "halves", trained))
+    return Explanations(summary, arrays)
+
+
+def _surveyed(sums: Parts, subjects: int) -> dict[str, Values]:
+    observed = sums.pop("observed")
+    connectivity = sums.pop("connectivity") / np.where(observed > 0, observed, np.nan)
+    return {name: total / subjects for name, total in sums.items()} | {"connectivity": connectivity}
+
+
+def _checks(values: Values, arrays: Mapping[str, Values], study: Study) -> dict[str, Agreement]:
+    order = np.concatenate([np.add(*np.triu_indices(regions, k=1)) / regions for regions in study.regions])
+    strength = np.nan_to_num(np.abs(arrays["connectivity"]))
+    return {"strength": agreement(values, strength), "order": agreement(values, -order)}
+
+
+def _rankings(
+    federation: Federation, study: Study, roster: Roster, stage: Stage, trained: Trained
+) -> dict[Job, Values]:
+    """Have each job rank the edges on its own training sites, so that no held-out subject has a say."""
+    states, rankings = {state.job: state for state in trained[stage]}, dict[Job, Values]()
+    for jobs in in_chunks(ranked(list(states)), study, federation.layouts.state_size(stage)):
+        request = Rank(study=study.digest(), stage=stage, jobs=tuple(jobs))
+        question = Question(request, weights_of([states[job] for job in jobs]))
+        rankings |= zip(jobs, federation.total(dict.fromkeys(roster, question)).reshape(len(jobs), -1), strict=True)
+    return rankings
+
+
+def _splits(rankings: Mapping[Job, Values]) -> list[Split]:
+    return [
+        Split(
+            halves=(first.half, second.half),
+            real=agreement(rankings[first], rankings[second]),
+            shuffled=agreement(*(rankings[job] for job in shuffled)),
+        )
+        for first, second, *shuffled in itertools.batched(rankings, 4, strict=True)
+    ]

@@ -1,0 +1,94 @@
+"""A run's explanations, as they are stored."""
+
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from brainib_core.errors import BrainibError
+from brainib_core.evaluation.metrics import Interval
+from brainib_core.files import write_atomically
+
+
+class Score(BaseModel):
+    """Held-out figures under one condition. ``change`` is in AUC, from the whole model, with its 95% interval."""
+
+    auc: float
+    auc_interval: Interval
+    accuracy: float
+    change: float
+    change_interval: Interval
+
+
+class Fidelity(BaseModel):
+    """The subgraph of one size. ``gap`` is the AUC after random removal minus that after removing the subgraph."""
+
+    share: float
+    edges: int
+    keep_auc: float
+    keep_accuracy: float
+    remove_auc: float
+    remove_accuracy: float
+    random_auc: float
+    random_accuracy: float
+    random_range: Interval
+    gap: float
+    gap_interval: Interval
+
+
+class Agreement(BaseModel):
+    """Two rankings of the edges: Spearman's correlation, and the share of their top edges that they have in common."""
+
+    correlation: float | None
+    overlap: float
+
+
+class Split(BaseModel):
+    """The agreement between models trained on two disjoint halves of the sites."""
+
+    halves: tuple[tuple[str, ...], tuple[str, ...]]
+    real: Agreement
+    shuffled: Agreement
+
+
+class Summary(BaseModel):
+    """The figures. ``counted`` are the sites in the sums that depend on labels, and ``adjusted`` counts those of
+    them that used each covariate. ``checks`` sets the importance and the mask beside what they must not follow.
+    """
+
+    version: Literal[1] = 1
+    counted: list[str]
+    adjusted: dict[str, int] = {}
+    scores: dict[str, Score] = {}
+    fidelity: list[Fidelity] = []
+    splits: list[Split] = []
+    checks: dict[str, dict[str, Agreement]] = {}
+    perturbed_overlap: tuple[float, float] | None = None
+
+
+class Explanations(NamedTuple):
+    """The summary, and arrays over all views' edges or regions. Those by class are absent if no site is counted."""
+
+    summary: Summary
+    arrays: dict[str, NDArray[np.float64]]
+
+
+def save_explanations(path: Path, explanations: Explanations) -> None:
+    """Write both parts as one file."""
+    path.parent.mkdir(exist_ok=True)
+    arrays = {name: np.ascontiguousarray(array) for name, array in explanations.arrays.items()}
+    write_atomically(path, save(arrays, {"brainib": explanations.summary.model_dump_json()}))
+
+
+def load_explanations(path: Path) -> Explanations:
+    """Read what ``save_explanations`` wrote."""
+    try:
+        with safe_open(path, "np") as file:
+            summary = Summary.model_validate_json((file.metadata() or {}).get("brainib", ""))
+            return Explanations(summary, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
+    except (SafetensorError, ValidationError) as error:
+        raise BrainibError(f"{path} is damaged, or a newer version wrote it. Restore it, or upgrade.") from error
