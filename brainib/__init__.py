@@ -9,6 +9,7 @@ from brainib_core.errors import BrainibError
 if TYPE_CHECKING:
     from brainib.demonstration import demo
     from brainib.fetching import fetch_abide
+    from brainib.reporting import report
     from brainib.results import Results
     from brainib.simulation import simulate
     from brainib.synthetic import SyntheticCohort
@@ -24,6 +25,7 @@ __all__ = [
     "demo",
     "fetch_abide",
     "load_model",
+    "report",
     "simulate",
     "site",
 ]
@@ -35,6 +37,7 @@ _HOMES = {
     "demo": "brainib.demonstration",
     "fetch_abide": "brainib.fetching",
     "load_model": "brainib_core.model_file",
+    "report": "brainib.reporting",
     "simulate": "brainib.simulation",
 }
 __getattr__ = lazy_names(__name__, _HOMES)

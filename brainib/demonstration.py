@@ -33,7 +33,7 @@ def demo(
     """
     out, display = Path(out or ("brainib-demo-network" if network else "brainib-demo")), Display(quiet)
     folder, cohort = out / "cohort", SyntheticCohort()
-    notice = folder / "SYNTHETIC.txt"
+    notice, regions = RunFolder(out).synthetic, folder / "regions.csv"
     for path in (folder, out / "network") if network else (folder,):
         if path.exists() and not notice.exists() and any(path.iterdir()):
             raise BrainibError(f"{path} holds files that the demo did not write. Choose another --out folder.")
@@ -42,12 +42,12 @@ def demo(
     display.say(f"Writing a synthetic cohort with site effects and a planted subnetwork to {folder}.")
     scans, participants = cohort.write(folder)
     if not network:
-        return brainib.simulate(scans, participants, out, overwrite=overwrite, quiet=quiet)
+        return brainib.simulate(scans, participants, out, region_table=regions, overwrite=overwrite, quiet=quiet)
     files = ["--scans", scans, "--participants", participants]  # Each site reads its own rows of the table.
     study = ["--positive", "patient", "--negative", "control", "--regions", cohort.regions, "--out", out]
     with Loopback(out / "network", display.say) as deployment:
         deployment.set_up(dict.fromkeys(cohort.site_names, files))
-        deployment.run_study(*study, *(["--overwrite"] if overwrite else []))
+        deployment.run_study(*study, "--region-table", regions, *(["--overwrite"] if overwrite else []))
     results = Results(out)
     display.results(read_stored(Proposal, RunFolder(out).proposal).study, results.record, out)
     return results

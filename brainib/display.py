@@ -29,7 +29,9 @@ from brainib_core.explain.plan import COVARIATES
 from brainib_core.protocol.jobs import stages
 from brainib_core.protocol.study import Study
 from brainib_server.checkpoint import Checkpoint
+from brainib_server.report.finding import finding
 from brainib_server.results import RunResults
+from brainib_server.run_folder import RunFolder
 
 _COLUMNS = {
     "accuracy": "Acc.",
@@ -202,7 +204,9 @@ class Display:
             self.say("Each held-out site centred and scaled its edges on its own scans, without their labels.")
         if results.converged is False:
             self.say(f"The solver had not converged after {results.rounds} rounds. Raise --rounds.")
+        self.say(finding(results).headline)
         self.say(f"{results.model}: {results.rounds} rounds, {results.seconds:.0f} s. Results are in {folder}.")
+        self.say(f"Open {RunFolder(folder).report} in a browser.")
 
     def _table(self, results: RunResults) -> None:
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)

@@ -1,5 +1,6 @@
 """A run's results, for use from Python."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import pandas as pd
 
 from brainib_client.lists import EXCLUSIONS
 from brainib_core.errors import BrainibError
-from brainib_server.results import read_results
+from brainib_server.results import curve_table, read_results
 from brainib_server.run_folder import RunFolder
 
 
@@ -47,8 +48,22 @@ class Results:
     @property
     def curves(self) -> pd.DataFrame:
         """The training losses: one row for each job and round. ``held_out`` is empty for the final model."""
-        tables = [pd.DataFrame(curve.model_dump()) for curve in self.record.curves]
-        return pd.concat(table.set_axis(table.index + 1) for table in tables).reset_index(names="round")
+        return curve_table(self.record)
+
+    @property
+    def edges(self) -> pd.DataFrame:
+        """Every edge, the most important first."""
+        return self.explanations["edges"]
+
+    @cached_property
+    def explanations(self) -> dict[str, pd.DataFrame]:
+        """The tables of ``explanations/``, by name."""
+        from brainib_server.report.edge_tables import explanation_tables
+        from brainib_server.report.run import load_run
+
+        if not (tables := explanation_tables(load_run(self._paths))):
+            raise BrainibError("This run has no explanations. Repeat it without --no-explain.")
+        return tables
 
     @property
     def exclusions(self) -> pd.DataFrame:

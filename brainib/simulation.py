@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from brainib.configuration import configure, study_toml
 from brainib.consortium import Consortium, gather
 from brainib.display import Display
 from brainib.grid import LocalGrid
+from brainib.region_tables import Paths, as_paths, view_regions, with_cerebellum
+from brainib.reporting import finish, note_setting
 from brainib.results import Results
 from brainib.site_folders import list_exclusions, prepare_sites
 from brainib_client.app import create_client_app
@@ -19,6 +22,7 @@ from brainib_client.cohort import Cohort
 from brainib_client.engine import Engine
 from brainib_client.layout import Layout
 from brainib_client.site import Site
+from brainib_core.connectome.regions import Regions
 from brainib_core.errors import BrainibError
 from brainib_core.files import write_atomically
 from brainib_core.protocol.study import Study
@@ -31,7 +35,7 @@ Codes = str | int | Sequence[str | int]
 
 
 def simulate(
-    scans: str | Path | Sequence[str | Path],
+    scans: Paths,
     participants: str | Path,
     out: str | Path,
     *,
@@ -49,6 +53,8 @@ def simulate(
     rounds: int | None = None,
     seed: int | None = None,
     study: str | Path | None = None,
+    explain: bool | None = None,
+    region_table: Paths = (),
     workers: int | None = None,
     device: DeviceChoice = "auto",
     precision: PrecisionChoice = "auto",
@@ -85,6 +91,10 @@ def simulate(
         The number of rounds, and the seed of every random stream.
     study
         A TOML file with any of the settings in docs/settings.md. The arguments above override it.
+    explain
+        False leaves out the explanations and the linear baseline.
+    region_table
+        A table of the regions' names, networks and coordinates, or one for each view.
     workers
         How many jobs run at once; by default one a core. The result does not depend on it.
     device, precision
@@ -112,12 +122,15 @@ def simulate(
         "evaluate": evaluate,
         "model": {"name": model},
         "training": {"rounds": rounds},
+        "explain": {"enabled": explain},
         "data": {"preset": preset, "atlas": atlas, "layout": layout} | columns | codes,
     }
     configuration = configure(Path(study) if study else None, flags)
     hardware = choose_hardware(device, precision, workers)
-    folders = [Path(scans)] if isinstance(scans, str | Path) else [Path(path) for path in scans]
+    folders = as_paths(scans)
     consortium = gather(folders, Path(participants), folder.path, configuration)
+    regions = view_regions(consortium.study, region_table)
+    consortium = replace(consortium, study=with_cerebellum(consortium.study, regions))
     settings = study_toml(consortium.study, configuration.data)
     with steady_pool(workers) as pool:
         identity = {
@@ -126,23 +139,28 @@ def simulate(
             "software version": version("brainib-fed"),
             "device or precision": str(hardware),
         }
-        with folder.claim(identity, [*folders, Path(participants)], overwrite=overwrite):
+        with folder.claim(identity, [*folders, Path(participants), *as_paths(region_table)], overwrite=overwrite):
             if folder.results.exists():
                 display.say(f"{folder.path} already holds this run, finished. Nothing was changed.")
             else:
                 write_atomically(folder.study, settings)
-                cohorts = _prepare(consortium, folder, pool, display)
+                cohorts = _prepare(consortium, regions, folder, pool, display)
                 _federate(consortium.study, cohorts, folder, hardware, display, started)
+            finish(folder, region_table)
     results = Results(folder.path)
     display.results(consortium.study, results.record, folder.path)
     return results
 
 
-def _prepare(consortium: Consortium, folder: RunFolder, pool: Executor, display: Display) -> dict[str, Cohort]:
+def _prepare(
+    consortium: Consortium, regions: Sequence[Regions], folder: RunFolder, pool: Executor, display: Display
+) -> dict[str, Cohort]:
     study, done = consortium.study, itertools.count(1)
     with display.progress("Reading scans", sum(map(len, consortium.sites.values()))) as update:
         cohorts = prepare_sites(folder.sites, consortium, pool, lambda: update(next(done)))
-    display.cohort(study, cohorts, list_exclusions(folder.sites, consortium, cohorts), folder.sites)
+    exclusions = list_exclusions(folder.sites, consortium, cohorts)
+    display.cohort(study, cohorts, exclusions, folder.sites)
+    note_setting(folder, study, regions, [case.reason for _, case in exclusions])
     if any(len(cohort.rows) >= study.min_group for cohort in cohorts.values()):
         trained = (cohort.labels[cohort.trainable(study.min_group)] for cohort in cohorts.values())
         if len({bool(label) for labels in trained for label in labels}) < 2:

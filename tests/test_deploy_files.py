@@ -102,7 +102,8 @@ def test_the_build_context_admits_every_file_of_the_packages():
     first, *exceptions = find(r"^[^#\n].*", ".dockerignore")
     admitted = {path for line in exceptions for path in ROOT.glob(line.removeprefix("!"))}
     packages = [ROOT / name for name in ("brainib", "brainib_core", "client", "server")]
-    needed = {path for package in packages for path in package.rglob("*") if path.suffix in (".py", ".toml", ".csv")}
+    suffixes = (".py", ".toml", ".csv", ".html", ".css", ".js")
+    needed = {path for package in packages for path in package.rglob("*") if path.suffix in suffixes}
     assert first == "*"
     assert not needed - admitted, "Add these to .dockerignore."
     assert all(path.is_file() for path in admitted)

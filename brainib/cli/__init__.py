@@ -78,6 +78,8 @@ def simulate(
     rounds: shared.Rounds = None,
     seed: shared.Seed = None,
     study: shared.StudyFile = None,
+    explain: shared.Explain = None,
+    region_table: shared.RegionTable = None,
     workers: shared.Workers = None,
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
@@ -87,6 +89,18 @@ def simulate(
     """Train and evaluate a federated model, with every site simulated on this machine."""
     with plain_errors():
         brainib.simulate(**context.params)
+
+
+@app.command()
+def report(
+    context: typer.Context,
+    run: Annotated[Path, Argument(help="A finished run's folder.", metavar="RUN_DIR")],
+    region_table: shared.RegionTable = None,
+    quiet: Quiet = False,
+) -> None:
+    """Write a run's report, figures and tables again."""
+    with plain_errors():
+        brainib.report(**context.params)
 
 
 @app.command()

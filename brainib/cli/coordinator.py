@@ -72,6 +72,8 @@ def run(
     rounds: shared.Rounds = None,
     seed: shared.Seed = None,
     study: shared.StudyFile = None,
+    explain: shared.Explain = None,
+    region_table: shared.RegionTable = None,
     sites: Annotated[
         list[str] | None, Option("--site", help="A site that takes part. By default, all.", metavar="NAME")
     ] = None,

@@ -37,6 +37,16 @@ Evaluate = Annotated[str | None, option("loso (leave one site out; default) or n
 Rounds = Annotated[int | None, option("Rounds of training. The default depends on the model.", STUDY, "N")]
 Seed = Annotated[int | None, option("The seed of every random stream (default 0).", STUDY, "N")]
 StudyFile = Annotated[Path | None, option("Further settings. Flags override it.", STUDY, "FILE.toml")]
+Explain = Annotated[
+    bool | None,
+    Option(
+        "--explain/--no-explain",
+        help="Explanations and the linear baseline (default: on).",
+        rich_help_panel=STUDY,
+        show_default=False,
+    ),
+]
+RegionTable = Annotated[list[Path] | None, option("The regions' names, networks and x, y, z.", STUDY, "FILE")]
 
 Workers = Annotated[int | None, option("Jobs that run at once (default: one a core).", MACHINE, "N")]
 Device = Annotated[Literal["auto", "cpu", "cuda"], option("auto takes CUDA when present.", MACHINE)]

@@ -9,6 +9,8 @@ from brainib.configuration import configure, study_toml
 from brainib.coordinator import FOLDER
 from brainib.coordinator.proposing import complete_study, propose
 from brainib.display import Display
+from brainib.region_tables import Paths, as_paths, view_regions, with_cerebellum
+from brainib.reporting import finish, note_setting
 from brainib.results import Results
 from brainib_core.documents import read_stored
 from brainib_core.errors import BrainibError, listed
@@ -20,6 +22,7 @@ from brainib_server.checkpoint import Checkpoint
 from brainib_server.folder import CoordinatorFolder
 from brainib_server.link.grid import LinkGrid
 from brainib_server.link.state import LinkState
+from brainib_server.report.run import Setting
 from brainib_server.run_folder import RunFolder
 from brainib_server.seal import Seal
 from brainib_server.status import read_status
@@ -39,6 +42,8 @@ def run(
     rounds: int | None = None,
     seed: int | None = None,
     study: str | Path | None = None,
+    explain: bool | None = None,
+    region_table: Paths = (),
     sites: Sequence[str] = (),
     timeout: float | None = None,
     overwrite: bool = False,
@@ -55,7 +60,7 @@ def run(
         The names of the two classes, or a data set that has them.
     atlas, regions
         The sites' atlas, or the number of regions in each view.
-    model, evaluate, rounds, seed, study, overwrite
+    model, evaluate, rounds, seed, study, explain, region_table, overwrite
         As for ``brainib.simulate``. A simulation's ``study.toml`` names the classes and the views too.
     sites
         The roster. By default every enrolled site.
@@ -64,9 +69,12 @@ def run(
     """
     started, home, paths = time.monotonic(), CoordinatorFolder.open(folder), RunFolder(Path(out))
     flags = {"seed": seed, "evaluate": evaluate, "model": {"name": model}, "training": {"rounds": rounds}}
-    configuration = configure(Path(study) if study else None, flags | {"data": {"preset": preset}})
+    configuration = configure(
+        Path(study) if study else None, flags | {"data": {"preset": preset}, "explain": {"enabled": explain}}
+    )
     counts = [regions] if isinstance(regions, int) else regions
     wanted, keep_seed = complete_study(configuration, positive, negative, atlas, counts), "seed" in configuration.recipe
+    wanted = with_cerebellum(wanted, view_regions(wanted, region_table))
     with _sole_study(home):
         before = _proposal_in(paths) if paths.proposal.exists() and not (overwrite and paths.results.exists()) else None
         roster = list({name.strip().casefold(): home.card(name) for name in sites}.values())
@@ -79,7 +87,7 @@ def run(
             proposal = before
         else:
             proposal = propose(wanted, roster, home.begun(), keep_seed=keep_seed)
-        return _conduct(home, paths, proposal, timeout, Display(quiet), started, overwrite=overwrite)
+        return _conduct(home, paths, proposal, timeout, Display(quiet), started, region_table, overwrite=overwrite)
 
 
 def resume(
@@ -140,6 +148,7 @@ def _conduct(
     timeout: float | None,
     display: Display,
     started: float,
+    region_table: Paths = (),
     *,
     overwrite: bool,
 ) -> Results:
@@ -149,16 +158,20 @@ def _conduct(
         "sites": digest_of("roster", *(card.signature for card in proposal.roster)).hex(),
         "software version": SOFTWARE,
     }
-    with paths.claim(identity, [home.path], overwrite=overwrite, proposal=proposal.text()):
+    same_views = paths.setting.exists() and paths.proposal.exists() and _proposal_in(paths).study.views == study.views
+    known = read_stored(Setting, paths.setting).regions if same_views else ()  # A resumed run keeps its tables.
+    with paths.claim(identity, [home.path, *as_paths(region_table)], overwrite=overwrite, proposal=proposal.text()):
         if paths.results.exists():
             display.say(f"{paths.path} already holds this run, finished. Nothing was changed.")
         else:
             write_atomically(paths.study, study_toml(study))
+            note_setting(paths, study, view_regions(study, region_table, known))
             display.say(
                 f"Study {proposal_id(proposal.text())}: {study.model.name}, {study.label.positive} against "
                 f"{study.label.negative}, seed {study.seed}, at {listed(proposal.sites, 20)}."
             )
             _federate(home, paths, proposal, timeout, display, started)
+        finish(paths, region_table)
     results = Results(paths.path)
     display.results(study, results.record, paths.path)
     return results

@@ -79,10 +79,12 @@ class Table:
         )
 
 
-def read_table(path: Path, id_names: Sequence[str]) -> Table:
+def read_table(
+    path: Path, id_names: Sequence[str], kind: str = "participants table", option: str = "--participants"
+) -> Table:
     """Read a text table or an xlsx workbook. Its header is the row that holds one of ``id_names``."""
     if not (is_present(path) and path.is_file()):
-        raise BrainibError(f"There is no participants table at {path}. Check --participants.")
+        raise BrainibError(f"There is no {kind} at {path}. Check {option}.")
     _check_size(path, path.stat().st_size, MAX_BYTES, "bytes")
     workbook = path.suffix.casefold() in (".xlsx", ".xlsm")
     keys = {column_key(name) for name in id_names}
@@ -100,13 +102,14 @@ def read_table(path: Path, id_names: Sequence[str]) -> Table:
             at = max(fits, key=fits.__getitem__)
             candidates.append((fits[at], name, top[at], itertools.chain(top[at + 1 :], rows)))
     if not candidates:
+        remedy = "Name the column with --id-column" if option == "--participants" else "Give it two columns or more"
         raise BrainibError(
-            f"{path.name} has no header row with a column {' or '.join(id_names)}. Name the column with "
-            f"--id-column. The table starts: {listed(cell[:40] for cell in max(first_rows, key=_width, default=[]))}"
+            f"{path.name} has no header row with a column {' or '.join(id_names)}. {remedy}. "
+            f"The table starts: {listed(cell[:40] for cell in max(first_rows, key=_width, default=[]))}"
         )
     if workbook and len(candidates) > 1:
         raise BrainibError(
-            f"{path.name} lists participants on several sheets: {listed(name for _, name, *_ in candidates)}. "
+            f"{path.name} has a {kind} on several sheets: {listed(name for _, name, *_ in candidates)}. "
             "Put them all on one."
         )
     *_, header, body = max(candidates, key=lambda candidate: candidate[0])
@@ -145,7 +148,7 @@ def _table(path: Path, header: list[str], body: Iterable[list[str]]) -> Table:
         rows.append({name: cell for name, cell in pairs if name and name not in repeated})
         _check_size(path, len(rows) * len(header), MAX_CELLS, "cells")
     if not rows:
-        raise BrainibError(f"{path.name} has a header but no participants. Check --participants.")
+        raise BrainibError(f"{path.name} has a header but no rows under it. Check the file.")
     return Table(path, list(dict.fromkeys(names)), repeated, rows)
 
 

@@ -10,7 +10,8 @@ from flwr.serverapp import Grid, ServerApp
 
 from brainib_core.evaluation.metrics import Metrics, OverallMetrics
 from brainib_core.files import write_atomically
-from brainib_core.model_file import Header, save_model
+from brainib_core.model_file import save_model
+from brainib_core.model_header import Header
 from brainib_core.models.registry import build_model
 from brainib_core.protocol.requests import Losses, Stage
 from brainib_core.protocol.study import Study

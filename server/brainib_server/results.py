@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import pandas as pd
 from pydantic import BaseModel, ValidationError
 
 from brainib_core.errors import BrainibError
@@ -51,3 +52,9 @@ def read_results(path: Path) -> RunResults:
         raise BrainibError(
             f"{path} is damaged, or a newer version wrote it. Upgrade, or choose another --out folder."
         ) from error
+
+
+def curve_table(results: RunResults) -> pd.DataFrame:
+    """Return the training losses, with one row for each job and round."""
+    tables = [pd.DataFrame(curve.model_dump()) for curve in results.curves]
+    return pd.concat(table.set_axis(table.index + 1) for table in tables).reset_index(names="round")

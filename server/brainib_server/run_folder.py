@@ -20,7 +20,7 @@ class _Identity(BaseModel):
 
 
 class RunFolder:
-    """The paths of one run. ``results.json`` is written last, so it marks a finished run."""
+    """The paths of one run. ``results.json`` follows all else that the sites give, so it marks a finished run."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -29,12 +29,14 @@ class RunFolder:
         self.checkpoint = path / "checkpoints" / "latest.safetensors"
         self.explanations = path / "explanations" / "sums.safetensors"
         self.ledger = path / "released.json"
-        self.regions = path / "regions.json"
+        self.setting = path / "setting.json"
         self.report = path / "report.html"
         self.figures = path / "figures"
         self.tables = path / "tables"
         self.sites = path / "sites"
         self.proposal = path / "proposal.json"
+        self.synthetic = path / "cohort" / "SYNTHETIC.txt"
+        self.lock = path / ".lock"
         self._identity = path / "run.json"
         self._replaced = path / "replaced"
 
@@ -63,7 +65,7 @@ class RunFolder:
             if path.resolve().is_relative_to(output.resolve()):
                 raise BrainibError(f"The input {path} lies where the run writes. Choose another --out folder.")
         self.path.mkdir(parents=True, exist_ok=True)
-        with exclusive(self.path / ".lock", f"Another run is using {self.path}. Wait, or choose another --out."):
+        with exclusive(self.lock, f"Another run is using {self.path}. Wait, or choose another --out."):
             if not self._continues(parts, overwrite):
                 self._clear()
                 write_atomically(self._identity, _Identity(parts=parts).model_dump_json(indent=2))
@@ -79,7 +81,7 @@ class RunFolder:
     def _outputs(self) -> list[Path]:
         # results.json goes first: a half-cleared folder must not look finished.
         models = (self.checkpoint.parent, self.model(), self.path / "folds")
-        findings = (self.report, self.figures, self.tables, self.explanations.parent, self.ledger, self.regions)
+        findings = (self.report, self.figures, self.tables, self.explanations.parent, self.ledger, self.setting)
         paths = (self.results, *findings, *models, self.study, self.proposal, self.sites)
         return [path for path in paths if path.exists()]
 

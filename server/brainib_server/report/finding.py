@@ -1,0 +1,64 @@
+"""The finding in plain words. The terminal and the report say the same."""
+
+from typing import NamedTuple
+
+from brainib_server.explanations.record import Summary
+from brainib_server.results import RunResults
+
+HEADLINE_SHARE = 0.05
+"""The size of subgraph on which the verdict on fidelity rests. It is fixed, so that nobody picks the best of three."""
+
+
+class Finding(NamedTuple):
+    """``signal`` is None where the run cannot tell."""
+
+    signal: bool | None
+    headline: str
+    detail: str
+
+
+def finding(results: RunResults) -> Finding:
+    """Rest the verdict on the within-site AUC, which differences between sites cannot raise."""
+    overall, classes = results.overall, f"{results.label.positive} from {results.label.negative}"
+    if results.evaluate == "none":
+        detail = "Nobody was held out, so this run cannot say how well the model works. Use --evaluate loso."
+        return Finding(None, "The model was trained, but not tested.", detail)
+    if (auc := overall.within_site_auc) is None:
+        detail = (
+            "No site has reportable figures for both classes. A comparison across sites could reflect their scanners "
+            "as easily as their subjects."
+        )
+        return Finding(None, "There is no evidence of a signal: this cohort cannot show one.", detail)
+    low, high = overall.confidence_intervals["within_site_auc"]
+    luck = overall.within_site_auc_by_chance or 0.5
+    detail = f"At sites that the model never saw, the within-site AUC is {auc:.3f} (95% CI {low:.3f} to {high:.3f}). "
+    detail += (
+        f"Chance is 0.5, and luck alone can reach {luck:.3f} in a cohort like this." if luck > 0.5 else "Chance is 0.5."
+    )
+    if low > 0.5 and auc > luck:
+        return Finding(True, f"The model tells {classes} better than chance.", detail)
+    return Finding(False, f"There is no evidence of a signal that tells {classes}.", detail)
+
+
+def against_baseline(summary: Summary) -> str:
+    """Say how the model compares with logistic regression."""
+    if not (linear := summary.scores.get("baseline")):
+        return ""
+    high, low = (-end for end in linear.change_interval)
+    verdict = "better than" if low > 0 else "worse than" if high < 0 else "not measurably different from"
+    return (
+        f"The model is {verdict} the linear baseline, whose AUC is {linear.auc:.3f} (difference "
+        f"{-linear.change:+.3f}, 95% CI {low:+.3f} to {high:+.3f})."
+    )
+
+
+def on_fidelity(summary: Summary) -> str:
+    """Say whether the model depends on its top edges."""
+    for row in (row for row in summary.fidelity if row.share == HEADLINE_SHARE):
+        low, high = row.gap_interval
+        verdict = "The model depends on its top edges" if low > 0 else "Fidelity shows no gap"
+        return (
+            f"{verdict}: without the top {row.share:.0%} the AUC is {row.remove_auc:.3f}, against {row.random_auc:.3f} "
+            f"without as many random ones (gap {row.gap:+.3f}, 95% CI {low:+.3f} to {high:+.3f})."
+        )
+    return ""
