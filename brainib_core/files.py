@@ -60,10 +60,10 @@ def require_secret(path: Path) -> Path:
     return path
 
 
-def require_vacant(path: Path) -> None:
+def require_vacant(path: Path, option: str = "--folder") -> None:
     """Refuse to make a folder of other things private, or to write among them."""
     if path.exists() and not (path.is_dir() and {entry.name for entry in path.iterdir()} <= _INCIDENTAL):
-        raise BrainibError(f"{path} is not empty. Give --folder a new folder.")
+        raise BrainibError(f"{path} is not empty. Give {option} a new folder.")
 
 
 def make_private_folder(path: Path) -> None:

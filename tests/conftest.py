@@ -32,7 +32,7 @@ def cohort(tmp_path_factory):
 @pytest.fixture(scope="session")
 def clean(cohort, tmp_path_factory):
     """The linear model's run on that cohort."""
-    return brainib.simulate(*cohort, tmp_path_factory.mktemp("clean"), model="linear", quiet=True)
+    return brainib.simulate(*cohort, tmp_path_factory.mktemp("clean"), model="linear", explain=False, quiet=True)
 
 
 @pytest.fixture

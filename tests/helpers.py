@@ -1,6 +1,8 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -20,14 +22,19 @@ def command(*arguments):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=600)
 
 
-def run(scans, table, out, settings=None, **options):
-    """Simulate quietly; the linear model unless another is named. ``settings`` is a study file's content."""
+def run(scans, table, out, settings=None, report=False, **options):
+    """Simulate quietly; the linear model unless another is named. ``settings`` is a study file's content.
+
+    Unless ``explain`` is given there are no explanations, and unless ``report`` is true no report, which take seconds.
+    """
+    options.setdefault("explain", False)
     if settings:
         options["study"] = out.with_suffix(".toml")
         options["study"].write_text(tomli_w.dumps(settings))
     if "model" not in (settings or {}):
         options.setdefault("model", "linear")
-    return brainib.simulate(scans, table, out, quiet=True, **options)
+    with nullcontext() if report else patch("brainib.simulation.finish"):
+        return brainib.simulate(scans, table, out, quiet=True, **options)
 
 
 def outcome(folder):

@@ -14,7 +14,6 @@ from brainib_client.consent.approvals import Approvals
 from brainib_client.folder import SiteFolder
 from brainib_core.models.registry import state_size
 from brainib_core.protocol.codes import Refusal
-from brainib_core.protocol.jobs import planned_jobs
 from brainib_core.protocol.proposal import proposal_id
 from brainib_core.protocol.requests import Train
 from brainib_core.protocol.study import Study, View
@@ -35,7 +34,7 @@ def enrolled_site(name, folder, coordinator, **data):
 
 
 def new_proposal(roster, explained=False, **settings):
-    explain = {"enabled": explained, "min_sites": 3}
+    explain = {"enabled": explained}
     label, views = {"positive": "patient", "negative": "control"}, (View(name="view-1", regions=REGIONS),)
     study = Study(**{"label": label, "views": views, "model": {"name": "linear"}, "explain": explain} | settings)
     return propose(study, list(roster), [], keep_seed=True)
@@ -44,7 +43,7 @@ def new_proposal(roster, explained=False, **settings):
 def training(proposal, round_=1, seed=0):
     """A round's question, with random weights."""
     study = proposal.study
-    jobs = [job.model_copy(update={"subjects": 50}) for job in planned_jobs(study, "model", proposal.sites)]
+    jobs = [job.model_copy(update={"subjects": 50}) for job in proposal.jobs("model")]
     weights = np.random.default_rng(seed).normal(0, 0.05, (len(jobs), state_size(study.model, study.regions)))
     return Question(Train(study=study.digest(), round=round_, jobs=jobs), weights.astype("<f4").tobytes())
 

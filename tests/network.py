@@ -100,7 +100,7 @@ class Network(Loopback):
         state, study = LinkState(self.coordinator.database), proposal.study
         seal, size = Seal(proposal, key or self.coordinator.signing_key()), state_size(study.model, study.regions)
         try:
-            federation = Federation(LinkGrid(state, self.coordinator.cards().values()), 30, size, seal, _Strict())
+            federation = Federation(LinkGrid(state, self.coordinator.cards().values()), study, size, seal, _Strict())
             return next(federation._replies({site: question}, 1))[1]
         finally:
             state.end_run()

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import brainib
 from brainib_client.cohort import Cohort
 from brainib_client.gate import ReleaseGate
-from brainib_client.site import Site
+from brainib_client.learner import Learner
 from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.requests import RECORD, Classes, Describe, Description, Evaluate, Job, Measure, Train
 from brainib_core.protocol.study import Study
@@ -74,11 +74,20 @@ def test_no_id_or_path_is_in_a_reply_or_outside_the_sites_folder(cohort, tmp_pat
         shutil.copy(path, scans / path.name.replace("sub-", "sub-CANARY"))
     table = tmp_path / "table.csv"
     table.write_text(cohort[1].read_text().replace("sub-", "CANARY"))
-    out = run(scans, table, tmp_path / "run", model="brainib", rounds=2).folder
+    out = run(scans, table, tmp_path / "run", model="brainib", rounds=2, explain=True, report=True).folder
     holders = {path.relative_to(out).parts[0] for path in out.rglob("*.*") if b"CANARY" in path.read_bytes()}
     assert holders == {"sites"}
     assert (out / "sites").stat().st_mode & 0o077 == 0
-    assert {request["kind"] for _, request, _ in traffic} == {"describe", "train", "evaluate", "measure"}
+    assert {request["kind"] for _, request, _ in traffic} == {
+        "describe",
+        "train",
+        "evaluate",
+        "measure",
+        "rank",
+        "survey",
+        "compare",
+        "probe",
+    }
     for *_, reply in traffic:
         assert [(name, list(record)) for name, record in reply.content.items()] == [(RECORD, ["vector"])]
         assert b"CANARY" not in reply.content[RECORD]["vector"]
@@ -88,7 +97,7 @@ def test_an_exception_leaves_as_a_code_and_its_text_stays(cohort, tmp_path, traf
     def fail(*_):
         raise KeyError("CANARY")
 
-    monkeypatch.setattr(Site, "_train", fail)
+    monkeypatch.setattr(Learner, "train", fail)
     with pytest.raises(brainib.BrainibError, match="SITE_FAILURE") as caught:
         run(*cohort, tmp_path / "run")
     assert "CANARY" not in f"{caught.value}{traffic}"

@@ -13,7 +13,18 @@ from helpers import COMMAND, command, outcome, run
 
 
 def arguments(cohort, out):
-    return ["simulate", "--scans", cohort[0], "--participants", cohort[1], "--rounds", "80", "--out", out]
+    return [
+        "simulate",
+        "--scans",
+        cohort[0],
+        "--participants",
+        cohort[1],
+        "--rounds",
+        "80",
+        "--no-explain",
+        "--out",
+        out,
+    ]
 
 
 def wait_for_round(process, out, round_):

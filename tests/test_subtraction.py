@@ -8,7 +8,7 @@ import pytest
 from scipy.special import expit
 
 import brainib
-from brainib_client import site as site_module
+from brainib_client import inputs
 from brainib_client.site import Site
 from brainib_core.connectome.connectivity import standardize
 from helpers import run, vector
@@ -54,11 +54,11 @@ def harvard_oxford_systems(real_data, out, traffic, sites):
     abide = real_data / "abide"
     scans, table = abide / "cpac/filt_noglobal/rois_ho", abide / "Phenotypic_V1_0b_preprocessed1.csv"
     run(scans, table, out, preset="abide", rounds=2)
-    x = np.concatenate([site._trainees.views[0][0] for site in sites.values()])
-    y = np.concatenate([site._trainees.labels for site in sites.values()])
+    x = np.concatenate([site.learner.trainees.views[0][0] for site in sites.values()])
+    y = np.concatenate([site.learner.trainees.labels for site in sites.values()])
     # The noise that covers a gap is no subject's value, so it is not counted on to hide one.
-    observed = np.concatenate([site._subjects.views[0][0] != 0 for site in sites.values()])
-    home = np.array([name for name, site in sites.items() for _ in range(len(site._trainees))])
+    observed = np.concatenate([site.learner.subjects.views[0][0] != 0 for site in sites.values()])
+    home = np.array([name for name, site in sites.items() for _ in range(len(site.learner.trainees))])
     assert len(home) == 871
     rows = []
     for held_out, state, total in training_sums(traffic):
@@ -85,7 +85,7 @@ def test_no_small_group_can_be_isolated_in_a_harvard_oxford_run(real_data, tmp_p
 def test_without_the_rule_for_rare_edges_the_same_system_isolates_a_few(
     real_data, tmp_path, traffic, sites, monkeypatch
 ):
-    monkeypatch.setattr(site_module, "hide_rare_edges", lambda *_: None)
+    monkeypatch.setattr(inputs, "hide_rare_edges", lambda *_: None)
     system = min(harvard_oxford_systems(real_data, tmp_path, traffic, sites)[1], key=smallest_group).astype(int)
     differences = (np.count_nonzero(a - b) for a, b in itertools.combinations(system, 2))
     assert min(filter(None, differences)) < 5
@@ -112,7 +112,7 @@ def test_two_studies_of_one_cohort_do_not_differ_by_the_subject_with_a_gap(tmp_p
 @pytest.mark.parametrize("covered", [True, False])
 def test_a_missing_region_does_not_mark_a_subject_in_the_span_of_a_small_study(tmp_path, traffic, monkeypatch, covered):
     if not covered:
-        monkeypatch.setattr(site_module, "cover_gaps", lambda *_: None)
+        monkeypatch.setattr(inputs, "cover_gaps", lambda *_: None)
     results = run(*cohort_with_a_gap(tmp_path, (10,) * 4), tmp_path / "run")
     span = np.linalg.svd([total for *_, total in training_sums(traffic)], full_matrices=False)[2][:36]
     gap = (np.array(np.triu_indices(60, 1)) == 17).any(axis=0)

@@ -77,6 +77,9 @@ def run(
     sites: Annotated[
         list[str] | None, Option("--site", help="A site that takes part. By default, all.", metavar="NAME")
     ] = None,
+    min_sites: Annotated[
+        int, Option(help="Leave out an explanation whose sum would have fewer sites.", metavar="N", min=1)
+    ] = 3,
     timeout: Timeout = None,
     overwrite: shared.Overwrite = False,
     folder: Folder = coordinator.FOLDER,

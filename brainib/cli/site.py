@@ -157,3 +157,23 @@ def forget(
     """Erase a subject from the store for good, and list the studies affected."""
     with plain_errors():
         site.forget(**context.params)
+
+
+@app.command()
+def predict(
+    context: typer.Context,
+    model: Annotated[Path, Argument(help="A run's model.safetensors.", metavar="MODEL")],
+    scans: Annotated[list[Path], Option(help="A time series or a folder of them; one for each view.")],
+    out: Annotated[Path | None, Option(help="A folder for predictions.csv and subgraphs.csv.")] = None,
+    reference: Annotated[
+        list[Path] | None, Option(help="The site's reference scans, the first time. By default, the store.")
+    ] = None,
+    refit: Annotated[bool, Option("--refit", help="Replace the site's frozen statistics.")] = False,
+    region_table: shared.RegionTable = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the predictions in --out.")] = False,
+    folder: Folder = site.FOLDER,
+    quiet: Quiet = False,
+) -> None:
+    """Score new subjects, here alone. This is research software, not a diagnostic device."""
+    with plain_errors():
+        site.predict(**context.params)

@@ -12,7 +12,7 @@ from brainib_core.documents import MAX_DOCUMENT_BYTES, validate
 from brainib_core.errors import BrainibError
 from brainib_core.models.registry import state_size
 from brainib_core.protocol.identity import Card
-from brainib_core.protocol.jobs import in_chunks, job_bytes, planned_jobs
+from brainib_core.protocol.jobs import in_chunks, job_bytes
 from brainib_core.protocol.layouts import Layouts
 from brainib_core.protocol.proposal import MIN_SITES, Proposal
 from brainib_core.protocol.requests import MAX_MESSAGE_BYTES, Compare
@@ -32,16 +32,17 @@ def complete_study(
         raise BrainibError("Name the two classes, as in --positive autism --negative control. Sites map their codes.")
     views = _views(configuration, atlas, regions)
     given: dict[str, Any] = {"label": {"positive": positive.strip(), "negative": negative.strip()}, "views": views}
-    given["explain"] = {"min_sites": MIN_SITES} | configuration.recipe.get("explain", {})
     return validate(Study, configuration.recipe | given)
 
 
-def propose(study: Study, roster: Sequence[Card], begun: Sequence[Proposal], *, keep_seed: bool) -> Proposal:
+def propose(
+    study: Study, roster: Sequence[Card], begun: Sequence[Proposal], *, keep_seed: bool, min_sites: int = MIN_SITES
+) -> Proposal:
     """Return a new run. Unless ``keep_seed``, the seed moves on from any that has been used with other sites."""
     if not roster:
         raise BrainibError("The study has no site. Run `brainib coordinator enroll` with each site's card.")
     try:
-        proposal = Proposal(study=study, roster=tuple(sorted(roster, key=lambda card: card.name)))
+        proposal = Proposal(study=study, roster=tuple(sorted(roster, key=lambda card: card.name)), min_sites=min_sites)
     except ValidationError as error:
         raise BrainibError(f"This cannot run: {error.errors()[0]['msg'].removeprefix('Value error, ')}.") from None
     while any(proposal.repeats_rounds_of(other) for other in begun):
@@ -66,7 +67,7 @@ def _largest_reply(proposal: Proposal) -> int:
     layouts = Layouts(study, state_size(study.model, study.regions))
     sizes = [8 * layouts.reply_length(Compare(study="", counted=True))] * study.explain.enabled
     for stage in layouts.stages:
-        size, jobs = layouts.state_size(stage), planned_jobs(study, stage, proposal.sites)
+        size, jobs = layouts.state_size(stage), proposal.jobs(stage)
         sizes += [len(chunk) * job_bytes(size) for chunk in in_chunks(jobs, study, size)]
     return max(sizes)
 

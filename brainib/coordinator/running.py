@@ -16,7 +16,7 @@ from brainib_core.documents import read_stored
 from brainib_core.errors import BrainibError, listed
 from brainib_core.files import exclusive, write_atomically
 from brainib_core.protocol.identity import digest_of
-from brainib_core.protocol.proposal import SOFTWARE, Proposal, proposal_id
+from brainib_core.protocol.proposal import MIN_SITES, SOFTWARE, Proposal, proposal_id
 from brainib_server.app import create_server_app
 from brainib_server.checkpoint import Checkpoint
 from brainib_server.folder import CoordinatorFolder
@@ -45,6 +45,7 @@ def run(
     explain: bool | None = None,
     region_table: Paths = (),
     sites: Sequence[str] = (),
+    min_sites: int = MIN_SITES,
     timeout: float | None = None,
     overwrite: bool = False,
     folder: str | Path = FOLDER,
@@ -64,6 +65,8 @@ def run(
         As for ``brainib.simulate``. A simulation's ``study.toml`` names the classes and the views too.
     sites
         The roster. By default every enrolled site.
+    min_sites
+        Leave out an explanation whose sum would have fewer sites. Each site's policy must allow it.
     timeout
         Give up, losing nothing, when a site has owed a reply for this many seconds. By default the study waits.
     """
@@ -83,10 +86,11 @@ def run(
         if before and before.study == wanted and paths.checkpoint.exists() and not (roster or overwrite):
             roster = list(before.roster)  # A site that has enrolled since is no reason to start again.
         roster = roster or list(home.cards().values())
-        if before and (before.study, set(before.roster), before.software) == (wanted, set(roster), SOFTWARE):
+        terms = wanted, set(roster), min_sites, SOFTWARE
+        if before and (before.study, set(before.roster), before.min_sites, before.software) == terms:
             proposal = before
         else:
-            proposal = propose(wanted, roster, home.begun(), keep_seed=keep_seed)
+            proposal = propose(wanted, roster, home.begun(), keep_seed=keep_seed, min_sites=min_sites)
         return _conduct(home, paths, proposal, timeout, Display(quiet), started, region_table, overwrite=overwrite)
 
 
@@ -126,7 +130,7 @@ def resume(
         if changed := len(staying) < len(proposal.roster):
             if paths.results.exists():
                 raise BrainibError(f"{paths.path} has finished. Start a new run with --site for each site that stays.")
-            proposal = propose(proposal.study, staying, home.begun(), keep_seed=False)
+            proposal = propose(proposal.study, staying, home.begun(), keep_seed=False, min_sites=proposal.min_sites)
             display.say("Fewer sites make a new run: it starts from round 1, once each of them has approved it.")
         return _conduct(home, paths, proposal, timeout, display, started, overwrite=changed)
 
@@ -156,6 +160,7 @@ def _conduct(
     identity = {
         "settings": study.digest(),
         "sites": digest_of("roster", *(card.signature for card in proposal.roster)).hex(),
+        "--min-sites": str(proposal.min_sites),
         "software version": SOFTWARE,
     }
     same_views = paths.setting.exists() and paths.proposal.exists() and _proposal_in(paths).study.views == study.views

@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from brainib.site.auditing import audit
     from brainib.site.checking import check
     from brainib.site.joining import init, join, start
+    from brainib.site.predicting import predict
     from brainib.site.preparing import forget, prepare
 
-__all__ = ["approve", "audit", "check", "forget", "init", "join", "prepare", "start", "withdraw"]
+__all__ = ["approve", "audit", "check", "forget", "init", "join", "predict", "prepare", "start", "withdraw"]
 
 FOLDER = Path("brainib-site")
 
@@ -23,6 +24,7 @@ _HOMES = {
     "forget": "brainib.site.preparing",
     "init": "brainib.site.joining",
     "join": "brainib.site.joining",
+    "predict": "brainib.site.predicting",
     "prepare": "brainib.site.preparing",
     "start": "brainib.site.joining",
     "withdraw": "brainib.site.approving",

@@ -11,7 +11,9 @@ from brainib_client.gate import describe_cohort
 from brainib_core.errors import listed
 from brainib_core.evaluation.counts import BINS
 from brainib_core.protocol.identity import Card
-from brainib_core.protocol.jobs import job_bytes, planned_jobs
+from brainib_core.protocol.jobs import job_bytes
+from brainib_core.protocol.layouts import Layouts
+from brainib_core.protocol.proposal import Proposal
 from brainib_core.protocol.requests import LOSSES, Classes
 
 _CLASSES = {
@@ -37,7 +39,14 @@ def brief(display: Display, site: SiteFolder, reviewed: Review) -> None:
     views = listed(f"{view.regions} regions ({view.atlas or 'no named atlas'})" for view in study.views)
     test = "Each site's subjects are then scored by a model trained without that site."
     settings = dataclasses.asdict(study.model) | study.training.model_dump() | study.graphs.model_dump()
-    settings |= {"seed": study.seed, "min_group": study.min_group} | study.protocol.model_dump()
+    settings |= {
+        "seed": study.seed,
+        "min_group": study.min_group,
+        "min_sites": reviewed.proposal.min_sites,
+    } | study.protocol.model_dump()
+    settings |= {
+        f"explain.{name}": value for name, value in study.explain.model_dump(exclude={"perturbed_regions"}).items()
+    }
     display.say(
         f"Study {reviewed.id}\nOnly the coordinator at {kit.address}, fingerprint {kit.fingerprint()}, can run it.\n\n"
         f"It trains the model {settings.pop('name')} to tell {study.label.positive} from {study.label.negative}, on "
@@ -53,7 +62,9 @@ def brief(display: Display, site: SiteFolder, reviewed: Review) -> None:
 def show_messages(display: Display) -> None:
     """Say what any study can ask for."""
     cohort = "the number of subjects, and whether both classes are large enough to report"
-    _show(display, cohort, "each model", "Every round", scored=True, measured=True)
+    _show(
+        display, cohort, "each model", "Every round", scored=True, measured=True, explained=_explained("", folds=True)
+    )
 
 
 def _show_cohort(display: Display, reviewed: Review) -> None:
@@ -67,6 +78,7 @@ def _show_cohort(display: Display, reviewed: Review) -> None:
         display.say(f"{untrained} of them are not trained on: their class is so small here that they would stand out.")
     if reviewed.trimmed:
         display.say(f"{reviewed.trimmed} more are left out, to keep this cohort apart from one already released.")
+    display.covariates([cohort])
     display.exclusions(cohort.exclusions, None)
 
 
@@ -92,7 +104,7 @@ def _show_study_messages(display: Display, reviewed: Review) -> None:
     from brainib_core.models.registry import state_size  # It loads PyTorch.
 
     proposal, study = reviewed.proposal, reviewed.proposal.study
-    size, jobs = state_size(study.model, study.regions), len(planned_jobs(study, "model", proposal.sites))
+    size, jobs = state_size(study.model, study.regions), len(proposal.jobs("model"))
     subjects, classes = describe_cohort(reviewed.cohort.labels, study.min_group)
     each, scored = jobs * job_bytes(size), study.evaluate == "loso"
     _show(
@@ -102,6 +114,7 @@ def _show_study_messages(display: Display, reviewed: Review) -> None:
         f"Every round ({decimal(each)}; at most {decimal(each * study.training.rounds)} in all)",
         scored=scored,
         measured=scored and classes != Classes.SMALL,
+        explained=_explained(_further_training(proposal, size), folds=scored) if study.explain.enabled else [],
     )
     if reviewed.exposed:
         display.say(
@@ -111,7 +124,29 @@ def _show_study_messages(display: Display, reviewed: Review) -> None:
     display.say(_LIMITS)
 
 
-def _show(display: Display, cohort: str, models: str, when: str, *, scored: bool, measured: bool) -> None:
+def _further_training(proposal: Proposal, size: int) -> str:
+    layouts, total = Layouts(proposal.study, size), 0
+    for stage, settings in layouts.stages.items():
+        jobs = len(proposal.jobs(stage)) if stage != "model" else 0
+        total += jobs * job_bytes(layouts.state_size(stage)) * settings.training.rounds
+    return f" (at most {decimal(total)} in all)"
+
+
+def _explained(amount: str, *, folds: bool) -> list[str]:
+    baseline = "a linear baseline, and for " if folds else ""
+    by_class = "; and the AUC with edges or parts of the model removed" if folds else ""
+    return [
+        f"For the explanations, every round{amount}, masked: the same updates for {baseline}models of half the "
+        "sites, also with labels shuffled here. A study may have too few sites for halves.",
+        "For the explanations, once, masked: each edge's mean connectivity, mask, and importance to each model.",
+        "For the explanations, once, masked, and zeros if this site's figures are withheld: each class's mean subgraph "
+        f"and nodal measures; each edge's class difference, adjusted for age, sex and motion{by_class}.",
+    ]
+
+
+def _show(
+    display: Display, cohort: str, models: str, when: str, *, scored: bool, measured: bool, explained: list[str]
+) -> None:
     lines = [
         "What leaves this site:",
         f"Once, as it is: {cohort}; and a hash of the regions' names.",
@@ -121,5 +156,5 @@ def _show(display: Display, cohort: str, models: str, when: str, *, scored: bool
         lines.append(f"Once, masked: how many of each class have a score in each of {BINS} bins.")
     if measured:
         lines.append("Once, as it is: 4 counts of right and wrong predictions, and the AUC.")
-    display.say("\n  - ".join(lines))
+    display.say("\n  - ".join([*lines, *explained]))
     display.say(_NEVER)

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 TOP_EDGES = 50
 """The size of a dominant subgraph (BrainIB, section VI-B1)."""
 
@@ -36,6 +39,11 @@ CONDITIONS = (
 def edges_in(share: float, edges: int) -> int:
     """Return the number of edges in a subgraph."""
     return max(1, round(share * edges))
+
+
+def top_edges(values: NDArray[np.floating]) -> NDArray[np.intp]:
+    """Return the dominant subgraph: the 50 largest values, or in a small atlas the largest fifth."""
+    return np.argsort(-values, kind="stable")[: min(TOP_EDGES, edges_in(0.2, len(values)))]
 
 
 def measured_regions(regions: Sequence[int]) -> list[int]:

@@ -18,14 +18,14 @@ def stages(study: Study) -> dict[Stage, Study]:
     return found
 
 
-def planned_jobs(study: Study, stage: Stage, sites: Collection[str]) -> list[Job]:
+def planned_jobs(study: Study, stage: Stage, sites: Collection[str], min_sites: int) -> list[Job]:
     """Return a stage's jobs, each with one subject: only the coordinator knows their sizes.
 
     The model has the final job and the folds, and the baseline the folds. Each split of the sites has four jobs: both
     halves, then both with shuffled labels.
     """
     if stage == "halves":
-        plan = itertools.product(_splits(study, sorted(sites)), (False, True))
+        plan = itertools.product(_splits(study, sorted(sites), min_sites), (False, True))
         return [Job(held_out=None, subjects=1, half=half, shuffled=mixed) for split, mixed in plan for half in split]
     folds = [Job(held_out=site, subjects=1) for site in sorted(sites) if study.evaluate == "loso"]
     return folds if stage == "baseline" else [Job(held_out=None, subjects=1), *folds]
@@ -47,10 +47,10 @@ def in_chunks[Item](jobs: Sequence[Item], study: Study, state_size: int) -> list
     return [jobs[at : at + size] for at in range(0, len(jobs), size)]
 
 
-def _splits(study: Study, sites: list[str]) -> list[list[tuple[str, ...]]]:
+def _splits(study: Study, sites: list[str], min_sites: int) -> list[list[tuple[str, ...]]]:
     """Draw different ways to halve the sites, unless a half would be too few for a sum."""
     size, found = len(sites) // 2, []
-    for draw in range(40 * study.explain.splits if size >= (study.explain.min_sites or 1) else 0):
+    for draw in range(40 * study.explain.splits if size >= min_sites else 0):
         order = [site for _, site in sorted((derive_seed(study.seed, "split", draw, site), site) for site in sites)]
         if (split := sorted([tuple(sorted(order[:size])), tuple(sorted(order[size:]))])) not in found:
             found.append(split)

@@ -8,23 +8,28 @@ from pydantic import Field, model_validator
 
 from brainib_core.protocol.fixed_point import MAX_SITES
 from brainib_core.protocol.identity import Card, digest_of, plain_name
-from brainib_core.protocol.jobs import stages
+from brainib_core.protocol.jobs import planned_jobs, stages
+from brainib_core.protocol.requests import Job, Stage
 from brainib_core.protocol.study import Strict, Study
 
 SOFTWARE = version("brainib-fed")
 MAX_VIEWS = 32
 MIN_SITES = 3
-"""The least number of sites in a deployment's sums, unless a policy or a study says otherwise."""
+"""The least number of sites in a deployment's sums, unless a policy or a proposal says otherwise."""
 
 
 class Proposal(Strict):
-    """``run`` is random, so an approval covers one run, and no two runs share a mask."""
+    """``run`` is random, so an approval covers one run, and no two runs share a mask.
+
+    An explanation whose sum would have fewer than ``min_sites`` sites is left out.
+    """
 
     format: Literal["brainib-proposal-1"] = "brainib-proposal-1"
     software: str = Field(default=SOFTWARE, pattern=r"^[\w.+!-]{1,40}$")
     run: str = Field(default_factory=lambda: secrets.token_hex(16), pattern=r"^[0-9a-f]{32}$")
     study: Study
     roster: tuple[Card, ...] = Field(min_length=1, max_length=MAX_SITES)
+    min_sites: int = Field(default=MIN_SITES, ge=1)
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
@@ -49,8 +54,12 @@ class Proposal(Strict):
     @property
     def contributors(self) -> int:
         """The least number of sites whose values are in a sum."""
-        training, explain = len(self.roster) - (self.study.evaluate == "loso"), self.study.explain
-        return min(training, explain.min_sites or 1) if explain.enabled else training
+        training = len(self.roster) - (self.study.evaluate == "loso")
+        return min(training, self.min_sites) if self.study.explain.enabled else training
+
+    def jobs(self, stage: Stage) -> list[Job]:
+        """Return a stage's jobs, without their sizes."""
+        return planned_jobs(self.study, stage, self.sites, self.min_sites)
 
     def repeats_rounds_of(self, other: Proposal) -> bool:
         """Say whether the two would sum the same first round over different sites."""

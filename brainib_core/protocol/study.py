@@ -101,7 +101,6 @@ class Explain(Strict):
 
     enabled: bool = True
     splits: int = Field(default=2, ge=0, le=25)
-    min_sites: int | None = Field(default=None, ge=1)
     perturbed_regions: tuple[tuple[int, ...], ...] = ()
 
 

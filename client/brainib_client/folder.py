@@ -63,6 +63,7 @@ class SiteFolder:
         self.kit_file = path / "kit.json"
         self.store_path = path / "store"
         self.studies = path / "studies"
+        self.references = path / "references"
         self.offers = path / "offers"
         self.error_log = path / "errors.log"
         self.agent_lock = path / ".agent.lock"

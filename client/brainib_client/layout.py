@@ -59,12 +59,19 @@ class ViewFormat:
         raise Unusable(WRONG_REGIONS, f"it names regions that the other files lack: {unknown}")
 
 
-def survey(name: str, sample: Sequence[Series], atlas: str | None, layout: Layout | None) -> ViewFormat:
-    """Work out a view's format from some of its files, or say what is ambiguous."""
-    regions = len(region_table(atlas)) if atlas else None
+def survey(
+    name: str, sample: Sequence[Series], atlas: str | None, layout: Layout | None, expected: int | None = None
+) -> ViewFormat:
+    """Work out a view's format from some of its files, or say what is ambiguous.
+
+    ``expected`` is the number of regions that a trained model reads.
+    """
+    regions = len(region_table(atlas)) if atlas else expected
     usual = layout or _usual_layout(sample, regions)
     oriented = [_oriented(series, layout or _evident_layout(series, regions) or usual) for series in sample]
     found = _commonest([values.shape[1] for values, _ in oriented])
+    if expected and found != expected:
+        raise BrainibError(f"These scans have {found} regions, and the model reads {expected}. Use the model's atlas.")
     if regions and found != regions:
         raise BrainibError(
             f"The files of {name} have {found} regions, and the atlas {atlas} has {regions}. "

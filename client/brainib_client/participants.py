@@ -15,6 +15,7 @@ from brainib_core.errors import BrainibError, listed
 from brainib_core.files import is_present
 
 SUFFIXES = (".1D", ".csv", ".tsv", ".txt", ".npy")
+TASK = re.compile(r"(?:^|_)task-([^\W_]+)", re.IGNORECASE)
 
 
 class ScanFiles(NamedTuple):
@@ -53,7 +54,7 @@ def find_views(folders: Sequence[Path], skip: Sequence[Path]) -> list[ScanFiles]
             raise BrainibError(f"There is no folder at {folder}. Check --scans.")
         tasks = defaultdict(list)
         for path in _scan_files(folder, {path.resolve() for path in skip}):
-            task = re.search(r"(?:^|_)task-([^\W_]+)", path.stem, re.IGNORECASE)
+            task = TASK.search(path.stem)
             tasks[task[1].casefold() if task else ""].append(path)
         if not tasks:
             raise BrainibError(f"{folder} holds no time series ({listed(SUFFIXES)}). Check --scans.")

@@ -19,7 +19,9 @@ from brainib_core.errors import BrainibError
 from brainib_core.protocol.study import Graphs
 
 
-class _Prepared(NamedTuple):
+class Prepared(NamedTuple):
+    """One scan, read."""
+
     scan: Scan
     series: NDArray[np.float32]
     edges: NDArray[np.float32]
@@ -40,9 +42,9 @@ def prepare_store(
     ``left_out`` are earlier exclusions for the store to keep. Of a subject who ``is_barred`` it keeps nothing.
     """
 
-    def prepare(person: Participant) -> list[_Prepared] | Exclusion:
+    def prepare(person: Participant) -> list[Prepared] | Exclusion:
         try:
-            return [_prepare_scan(*pair, graphs) for pair in zip(person.scans, formats, strict=True)]
+            return [prepare_scan(*pair, graphs) for pair in zip(person.scans, formats, strict=True)]
         except Unusable as problem:
             return Exclusion(person.id, problem.reason, problem.detail)
 
@@ -69,7 +71,8 @@ def prepare_store(
     return Store.write(path, manifest, series, edges)
 
 
-def _prepare_scan(path: Path, view_format: ViewFormat, graphs: Graphs) -> _Prepared:
+def prepare_scan(path: Path, view_format: ViewFormat, graphs: Graphs) -> Prepared:
+    """Read and check one file, or raise ``Unusable``."""
     raw = read_series(path)
     try:
         series = view_format.arrange(raw)
@@ -88,4 +91,4 @@ def _prepare_scan(path: Path, view_format: ViewFormat, graphs: Graphs) -> _Prepa
     digest = hashlib.sha256(np.nan_to_num(edges).tobytes()).hexdigest()[:32]
     scan = Scan(file=path.name, volumes=volumes, missing_regions=missing.tolist(), digest=digest)
     with np.errstate(over="ignore"):
-        return _Prepared(scan, series.astype(np.float32), edges)
+        return Prepared(scan, series.astype(np.float32), edges)

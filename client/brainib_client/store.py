@@ -59,10 +59,15 @@ class Manifest(BaseModel):
 
     def region_digest(self) -> tuple[int, int]:
         """Return the two words by which the coordinator finds sites whose regions disagree."""
-        if not any(self.region_names):
-            return 0, 0
-        digest = hashlib.sha256(json.dumps(self.region_names).encode()).digest()
-        return int.from_bytes(digest[:2]) | 1, int.from_bytes(digest[2:4])
+        return region_digest(self.region_names)
+
+
+def region_digest(names: Sequence[tuple[str, ...] | None]) -> tuple[int, int]:
+    """Hash each view's order of regions into two words, which are 0 if no view has an order of its own."""
+    if not any(names):
+        return 0, 0
+    digest = hashlib.sha256(json.dumps(names).encode()).digest()
+    return int.from_bytes(digest[:2]) | 1, int.from_bytes(digest[2:4])
 
 
 class Store:

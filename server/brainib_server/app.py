@@ -100,7 +100,7 @@ def _resumed(folder: RunFolder, federation: Federation, roster: Roster, stage: S
     if (path := folder.checkpoint_of(stage)).exists():
         return load_checkpoint(path)
     settings = federation.layouts.stages[stage]
-    return Checkpoint([rounds.start(settings, job) for job in plan_jobs(roster, settings, stage)])
+    return Checkpoint([rounds.start(settings, job) for job in plan_jobs(roster, settings, stage, federation.min_sites)])
 
 
 def _evaluation(federation: Federation, study: Study, roster: Roster, checkpoint: Checkpoint) -> Evaluation:

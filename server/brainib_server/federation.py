@@ -54,6 +54,7 @@ class Federation:
         self._grid = grid
         self._fraction_bits = study.protocol.fraction_bits
         self.layouts = Layouts(study, state_size)
+        self.min_sites = seal.min_sites if seal else 1  # A simulation hides no site from its user.
         self.ledger = Ledger(deployed=seal is not None)
         self._seal = seal
         self._observer = observer

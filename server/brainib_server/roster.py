@@ -33,11 +33,11 @@ def call_roster(federation: Federation, study: Study) -> tuple[Roster, tuple[int
     return roster, digest
 
 
-def plan_jobs(roster: Roster, study: Study, stage: Stage) -> list[Job]:
+def plan_jobs(roster: Roster, study: Study, stage: Stage, min_sites: int) -> list[Job]:
     """Return a stage's jobs with their sizes."""
     return [
         job.model_copy(update={"subjects": sum(cohort.subjects for site, cohort in roster.items() if job.uses(site))})
-        for job in planned_jobs(study, stage, roster)
+        for job in planned_jobs(study, stage, roster, min_sites)
     ]
 
 

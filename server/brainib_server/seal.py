@@ -17,6 +17,7 @@ class Seal:
         self._id = proposal_id(self._text)
         self._keys = {card.name: card.signing_key for card in proposal.roster}
         self._key = key
+        self.min_sites = proposal.min_sites
 
     def sign(self, record: ConfigRecord, request: str, weights: bytes) -> bytes:
         """Add the proposal and the signature to a request's record, and return the request's digest."""

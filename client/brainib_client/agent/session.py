@@ -16,7 +16,7 @@ from brainib_core.errors import BrainibError
 from brainib_core.logs import log
 from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.identity import digest_of
-from brainib_core.protocol.jobs import in_chunks, planned_jobs, ranked
+from brainib_core.protocol.jobs import in_chunks, ranked
 from brainib_core.protocol.requests import Describe, Measure, Rank, Request, Train, topic
 from brainib_core.protocol.secure_sum import Masks
 from brainib_core.training.hardware import Hardware
@@ -47,7 +47,7 @@ class Session:
             engine = stack.enter_context(Engine(proposal.study, hardware))
             self.site = Site(folder.keys.name, cohort, proposal.study, engine)
             layouts = self.site.gate.layouts
-            self._jobs = {stage: planned_jobs(proposal.study, stage, proposal.sites) for stage in layouts.stages}
+            self._jobs = {stage: proposal.jobs(stage) for stage in layouts.stages}
             self.close = stack.pop_all().close
         log.info("Study %s is loaded (%s).", approval.id, hardware)
 

@@ -9,6 +9,7 @@ from brainib_client.exclusions import Exclusion
 from brainib_client.folder import SiteFolder
 from brainib_client.identifiers import keys_in
 from brainib_client.lists import write_site_lists
+from brainib_client.reference import drop_references
 from brainib_client.store import Store
 from brainib_core.errors import BrainibError
 from brainib_core.files import is_present, write_atomically
@@ -57,6 +58,7 @@ def forget(folder: SiteFolder, subject_id: str) -> list[Approval]:
         gone = {token}.union(*own)
         gone = gone.union(*(tokens for tokens in stored if tokens & gone))
         folder.add_forgotten(gone)  # First: from here on nothing about them is released, even after a kill.
+        drop_references(folder, gone)
         rows, affected = [row for row, tokens in enumerate(stored) if not tokens & gone], []
         for approval in register:
             if theirs := [who for who, m in approval.members.items() if gone & {who, *(m.scans if m else ())}]:

@@ -89,7 +89,7 @@ def policy_objection(proposal: Proposal, policy: Policy, *, exposed: bool) -> Ob
             f"Only {proposal.contributors} of the sites add to a sum, and this site's policy asks for "
             f"{policy.min_sites}, so the coordinator will see this site's updates. To take part all the same, "
             "approve with --accept-exposure. If the roster is large enough, ask the coordinator to raise "
-            "explain.min_sites instead.",
+            "--min-sites instead.",
         )
     return None
 

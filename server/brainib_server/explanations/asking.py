@@ -22,14 +22,14 @@ from brainib_server.rounds import weights_of
 Trained = Mapping[Stage, Sequence[JobState]]
 
 
-def counted_sites(study: Study, roster: Roster) -> list[str]:
+def counted_sites(study: Study, roster: Roster, min_sites: int) -> list[str]:
     """Return the sites that add to the sums that depend on labels, or none if they are too few for a sum.
 
     A site whose own figures are withheld does not: the sums less the other sites' figures would give those away.
     """
     withheld = withheld_sites(roster, study.min_group)
     sites = sorted(site for site, cohort in roster.items() if cohort.classes == Classes.BOTH and site not in withheld)
-    return sites if len(sites) >= min(study.explain.min_sites or 1, len(roster)) else []
+    return sites if len(sites) >= min(min_sites, len(roster)) else []
 
 
 def explain(
@@ -38,7 +38,7 @@ def explain(
     """Explain each site's subjects by the model that never saw them, if there is one."""
     jobs = {state.job.held_out: state for state in trained["model"]}
     models = {site: jobs.get(site, jobs[None]) for site in roster}
-    summary = Summary(counted=counted_sites(study, roster))
+    summary = Summary(min_sites=federation.min_sites, counted=counted_sites(study, roster, federation.min_sites))
 
     def ask(kind: type[Survey | Compare | Probe], extra: Mapping[str, bytes] | None = None) -> Parts:
         questions = {}

@@ -61,6 +61,7 @@ class Summary(BaseModel):
     """
 
     version: Literal[1] = 1
+    min_sites: int
     counted: list[str]
     adjusted: dict[str, int] = {}
     scores: dict[str, Score] = {}

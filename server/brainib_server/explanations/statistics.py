@@ -8,16 +8,11 @@ from numpy.typing import NDArray
 from scipy import special, stats
 
 from brainib_core.evaluation.metrics import FOLD_DEPENDENCE, Interval, Z, auc_interval
-from brainib_core.explain.plan import CONDITIONS, SHARES, TOP_EDGES, Condition, edges_in
+from brainib_core.explain.plan import CONDITIONS, SHARES, Condition, edges_in, top_edges
 from brainib_core.protocol.layouts import Parts
 from brainib_server.explanations.record import Agreement, Fidelity, Score
 
 Values = NDArray[np.float64]
-
-
-def top_edges(values: Values) -> NDArray[np.intp]:
-    """Return the dominant subgraph: the 50 largest values, or in a small atlas the largest fifth."""
-    return np.argsort(-values, kind="stable")[: min(TOP_EDGES, edges_in(0.2, len(values)))]
 
 
 def agreement(first: Values, second: Values) -> Agreement:

@@ -12,7 +12,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path
 
-from brainib_server.explanations.statistics import Values, top_edges
+from brainib_core.explain.plan import top_edges
+from brainib_server.explanations.statistics import Values
 from brainib_server.report.drawing import GREY, INK, NEGATIVE, PALE, POSITIVE, label
 from brainib_server.report.run import Run, ViewPart
 
@@ -32,7 +33,7 @@ class Dominant:
         top = top[values[top] != 0]
         sizes = np.abs(values[top])
         self.ends = np.array(view.ends).T[top]
-        self.widths = 0.3 + 2.2 * np.square(sizes / sizes.max(initial=1e-300))
+        self.widths = 0.5 + 2 * (sizes / sizes.max(initial=1e-300)) ** 1.5
         self.colours = [(POSITIVE if value > 0 else NEGATIVE) if name in _SIGNED else INK for value in values[top]]
         self.degrees = np.bincount(self.ends.ravel(), minlength=len(view.regions.names))
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from brainib_core.explain.plan import MEASURES
+from brainib_core.connectome.edge_table import edge_table
+from brainib_core.explain.plan import MEASURES, top_edges
 from brainib_server.explanations.record import Summary
-from brainib_server.explanations.statistics import top_edges
 from brainib_server.report.run import Run, ViewPart
 
 FALSE_DISCOVERY_RATE = 0.05
@@ -30,7 +30,7 @@ def explanation_tables(run: Run) -> dict[str, pd.DataFrame]:
 
 
 def _view_tables(view: ViewPart, run: Run) -> Iterator[tuple[str, pd.DataFrame]]:
-    edges, label = _edges(view), run.study.label
+    edges, label = edge_table(view.regions), run.study.label
     yield "edges", _ranking(edges, view, {1: label.positive, -1: label.negative})
     graphs = view.graphs
     if "perturbed" in view.arrays:
@@ -45,14 +45,6 @@ def _view_tables(view: ViewPart, run: Run) -> Iterator[tuple[str, pd.DataFrame]]
         yield "regions", nodes
         if view.networks:
             yield "systems", _systems(nodes)
-
-
-def _edges(view: ViewPart) -> pd.DataFrame:
-    sides = dict(zip("ab", view.ends, strict=True))
-    columns = {f"region_{side}": ends + 1 for side, ends in sides.items()}
-    for kind, names in (("name", view.regions.names), ("network", view.regions.networks)):
-        columns |= {f"{kind}_{side}": np.array(names, object)[ends] for side, ends in sides.items() if names}
-    return pd.DataFrame(columns)
 
 
 def _ranking(edges: pd.DataFrame, view: ViewPart, classes: dict[int, str]) -> pd.DataFrame:

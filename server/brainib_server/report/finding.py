@@ -1,12 +1,14 @@
 """The finding in plain words. The terminal and the report say the same."""
 
+from statistics import fmean
 from typing import NamedTuple
 
-from brainib_server.explanations.record import Summary
+from brainib_server.explanations.record import Agreement, Summary
 from brainib_server.results import RunResults
 
 HEADLINE_SHARE = 0.05
 """The size of subgraph on which the verdict on fidelity rests. It is fixed, so that nobody picks the best of three."""
+_REPEATS = 0.5
 
 
 class Finding(NamedTuple):
@@ -62,3 +64,21 @@ def on_fidelity(summary: Summary) -> str:
             f"without as many random ones (gap {row.gap:+.3f}, 95% CI {low:+.3f} to {high:+.3f})."
         )
     return ""
+
+
+def follows(agreement: Agreement) -> bool:
+    """Say whether a ranking is constant, or so like what it must not follow that it explains nothing."""
+    return agreement.correlation is None or abs(agreement.correlation) > 0.5
+
+
+def cautions(summary: Summary) -> list[str]:
+    """Say where the checks speak against the explanation."""
+    found = [
+        f"The {ranking} fails a check: it is constant, or follows edge strength, region order or a random model. "
+        "It is no explanation."
+        for ranking, checks in summary.checks.items()
+        if any(map(follows, checks.values()))
+    ]
+    if summary.splits and fmean(split.real.overlap for split in summary.splits) < _REPEATS:
+        found.append("Most of the top edges change with the sites, so do not rest a claim on an edge's rank alone.")
+    return found

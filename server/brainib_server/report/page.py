@@ -51,8 +51,6 @@ def _page(run: Run, tables: Mapping[str, pd.DataFrame], figures: Mapping[str, st
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
     )
     environment.filters |= {"figure": _figure, "size": decimal, "count": "{:,}".format, "percent": "{:.0%}".format}
     script = files(__package__).joinpath("templates", "scene.js").read_text(encoding="utf-8")
@@ -65,6 +63,8 @@ def _page(run: Run, tables: Mapping[str, pd.DataFrame], figures: Mapping[str, st
         finding=finding.finding(run.results),
         against_baseline=summary and finding.against_baseline(summary),
         on_fidelity=summary and finding.on_fidelity(summary),
+        cautions=finding.cautions(summary) if summary else [],
+        follows=finding.follows,
         tables=tables,
         figures=figures,
         scenes={view.number: scene(view) for view in run.views if view.regions.coordinates},

@@ -1,4 +1,4 @@
-"""The tables of ``tables/``: how well the model scores, how it trained, and what left the sites."""
+"""The tables of ``report-tables/``: how well the model scores, how it trained, and what left the sites."""
 
 import numpy as np
 import pandas as pd

@@ -1,0 +1,124 @@
+"""Reading scans as a model needs them, and finding the site's reference scans for it."""
+
+import dataclasses
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from pathlib import Path
+
+import numpy as np
+
+from brainib.site.data import read_data
+from brainib_client.consent import erasure, rules
+from brainib_client.consent.approvals import Approvals
+from brainib_client.exclusions import Exclusion, Unusable
+from brainib_client.folder import SiteFolder
+from brainib_client.layout import ViewFormat, survey
+from brainib_client.new_scans import NewSubject, by_subject, model_views, read_subject
+from brainib_client.participants import ScanFiles
+from brainib_client.reference import MIN_REFERENCE_SCANS, Reference, fit_reference, freeze, frozen
+from brainib_client.store import region_digest
+from brainib_client.table import column_key
+from brainib_client.timeseries import read_series
+from brainib_core.errors import BrainibError
+from brainib_core.model_header import Header
+from brainib_core.protocol.study import Study
+
+_SURVEYED = 16
+
+
+def read_scans(
+    site: SiteFolder, header: Header, paths: Sequence[Path], pool: Executor
+) -> tuple[list[NewSubject], list[Exclusion]]:
+    """Return the usable subjects in these files or folders, and the reasons for the rest."""
+    study, forgotten = header.study, site.forgotten()
+    views = model_views(paths, study, skip=[site.path])
+    formats = [_view_format(site, study, at, view) for at, view in enumerate(views)]
+    _check_order(site, header, region_digest([view_format.own_order for view_format in formats]))
+    files, usable, left_out = by_subject(views), [], []
+    for read in pool.map(lambda name: read_subject(name, files[name], formats, study.graphs), files):
+        if isinstance(read, Exclusion):
+            left_out.append(read)
+        elif site.pseudonyms(read.subject) & forgotten or erasure.mentions(read.subject.id, site, forgotten):
+            left_out.append(Exclusion(read.subject.id, "forgotten", "this site has erased them"))
+        else:
+            usable.append(read)
+    return usable, left_out
+
+
+def site_reference(
+    site: SiteFolder, header: Header, paths: Sequence[Path], pool: Executor, *, refit: bool
+) -> Reference:
+    """Return the site's statistics for a model, fitting and freezing them the first time."""
+    study = header.study
+    with site.editing():
+        before = None if refit else frozen(site, study.digest())
+        if before and before.pseudonyms & site.forgotten():  # An erasure was interrupted.
+            before = None
+        if before and not paths:
+            return before
+        subjects, trained = (read_scans(site, header, paths, pool)[0], False) if paths else _stored(site, header)
+        subjects = list({one.subject.scans[0].digest: one for one in subjects}.values())  # A copy counts once.
+        if len(subjects) < (study.min_group if trained else max(MIN_REFERENCE_SCANS, study.min_group)):
+            raise BrainibError(
+                f"The model needs this site's own mean and spread of each edge, from {MIN_REFERENCE_SCANS} reference "
+                f"scans or more, and there are {len(subjects)} usable ones. Give --reference a folder of scans from "
+                "the same scanner. They need no labels, and should mix patients and controls as training did."
+            )
+        views = [np.array([one.edges[at] for one in subjects]) for at in range(len(study.views))]
+        tokens = set[str]().union(*(site.pseudonyms(one.subject) for one in subjects))
+        if before and before.pseudonyms != tokens:
+            raise BrainibError(
+                f"This site's statistics for the model are frozen, from {before.subjects} other scans. Leave "
+                "--reference out, or add --refit: new scores will then not be comparable with earlier ones."
+            )
+        if not before:
+            freeze(site, study, before := fit_reference(views, tokens, study.min_group))
+            site.audit.add("referenced", group=len(subjects))
+        return before
+
+
+def _stored(site: SiteFolder, header: Header) -> tuple[list[NewSubject], bool]:
+    """Return the store's subjects, and whether they are those with whom the site trained this model."""
+    with site.lock:
+        if not site.has_store():
+            return [], False
+        store, study, forgotten = site.store(), header.study, site.forgotten()
+        if objection := rules.data_objection(study, store.manifest):
+            raise BrainibError(f"The store cannot be the reference, so give --reference. {objection.explanation}")
+        _check_order(site, header, store.manifest.region_digest())
+        cohorts = [one.members for one in Approvals(site).all() if one.summed and one.proposal.study == study]
+        views = [store.connectivity(at) for at in range(len(study.views))]
+        stored = [
+            NewSubject(subject, [np.array(edges[row]) for edges in views])
+            for row, subject in enumerate(store.manifest.subjects)
+            if not site.pseudonyms(subject) & forgotten
+        ]
+    members = [one for one in stored if cohorts and site.pseudonym(one.subject.id) in cohorts[-1]]
+    return members or stored, bool(members)
+
+
+def _view_format(site: SiteFolder, study: Study, at: int, files: ScanFiles) -> ViewFormat:
+    data, view, sample = read_data(site), study.views[at], []
+    for path in files.paths:
+        try:
+            sample.append(read_series(path))
+        except Unusable:  # It is reported with its subject.
+            continue
+        if len(sample) == _SURVEYED:
+            break
+    if not sample:
+        return ViewFormat(view, "time-by-regions")
+    found = survey(view.name, sample, view.atlas, data.layout, view.regions)
+    stored = site.store().manifest.region_names[at : at + 1] if site.has_store() else []
+    for order in (tuple(map(column_key, data.regions)), *stored):
+        if order and sorted(order) == sorted(found.own_order or ()):
+            return dataclasses.replace(found, names=order)
+    return found
+
+
+def _check_order(site: SiteFolder, header: Header, digest: tuple[int, int]) -> None:
+    if any(digest) and any(header.region_digest) and digest != header.region_digest:
+        raise BrainibError(
+            "These scans name other regions than the model was trained on, or have them in another order. Ask the "
+            f"consortium for its order, and set data.regions in {site.settings_file}."
+        )

@@ -1,0 +1,76 @@
+"""A site's own mean and spread of each edge, frozen for one model. They use no label, and never leave the site."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from brainib_client.folder import SiteFolder
+from brainib_core.connectome.connectivity import Scaling, fit_scaling, hide_rare_edges
+from brainib_core.errors import BrainibError
+from brainib_core.files import is_present, write_atomically
+from brainib_core.protocol.study import Study
+
+MIN_REFERENCE_SCANS = 20
+
+
+class _Header(BaseModel):
+    version: Literal[1] = 1
+    subjects: int
+    pseudonyms: set[str]
+
+
+class Reference(NamedTuple):
+    """Each view's statistics, from ``subjects`` people, who have these ``pseudonyms``."""
+
+    scalings: list[Scaling]
+    subjects: int
+    pseudonyms: set[str]
+
+
+def fit_reference(views: Sequence[NDArray[np.float32]], pseudonyms: set[str], min_group: int) -> Reference:
+    """Measure the edges as training does: one that too few subjects have counts as missing."""
+    for edges in views:
+        hide_rare_edges(edges, min_group)
+    return Reference([fit_scaling(edges) for edges in views], len(views[0]), pseudonyms)
+
+
+def freeze(folder: SiteFolder, study: Study, reference: Reference) -> None:
+    """Keep the statistics for every later use of this study's models."""
+    arrays = {
+        f"{view}/{name}": array
+        for view, scaling in enumerate(reference.scalings)
+        for name, array in scaling._asdict().items()
+    }
+    header = _Header(subjects=reference.subjects, pseudonyms=reference.pseudonyms)
+    folder.references.mkdir(exist_ok=True)
+    write_atomically(folder.references / study.digest(), save(arrays, {"brainib": header.model_dump_json()}))
+
+
+def frozen(folder: SiteFolder, digest: str) -> Reference | None:
+    """Return the statistics that were frozen for the study with this digest."""
+    if not is_present(path := folder.references / digest):
+        return None
+    try:
+        with safe_open(path, "np") as file:
+            header = _Header.model_validate_json((file.metadata() or {}).get("brainib", ""))
+            views = range(len(file.keys()) // len(Scaling._fields))
+            scalings = [Scaling(*(file.get_tensor(f"{view}/{name}") for name in Scaling._fields)) for view in views]
+    except (SafetensorError, ValidationError) as error:
+        raise BrainibError(f"{path} is damaged, or a newer version wrote it. Restore it, or delete it.") from error
+    return Reference(scalings, header.subjects, header.pseudonyms)
+
+
+def drop_references(folder: SiteFolder, gone: set[str]) -> None:
+    """Delete the statistics that include a forgotten subject: less the others' scans, they would be theirs."""
+    for path in list(folder.references.iterdir()) if is_present(folder.references) else ():
+        try:
+            if (reference := frozen(folder, path.name)) and not reference.pseudonyms & gone:
+                continue
+        except BrainibError:  # Nobody can tell whom a damaged one includes.
+            pass
+        path.unlink()

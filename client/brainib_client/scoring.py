@@ -1,0 +1,41 @@
+"""Scoring one new subject. Nothing here is ever sent."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from brainib_client.engine import Engine
+from brainib_client.inputs import as_subjects
+from brainib_core.connectome.connectivity import Scaling
+from brainib_core.explain import attribution
+from brainib_core.protocol.study import Study
+from brainib_core.training.local import score
+
+
+class Scored(NamedTuple):
+    """A subject's log-odds, and for all views' edges their subgraph and what each adds to the log-odds."""
+
+    log_odds: float
+    subgraph: NDArray[np.float32]
+    contribution: NDArray[np.float32]
+
+
+def score_subject(
+    engine: Engine,
+    study: Study,
+    weights: NDArray[np.float32],
+    edges: Sequence[NDArray[np.float32]],
+    scalings: Sequence[Scaling],
+) -> Scored:
+    """Score a subject in a batch of their own, so that not even the rounding depends on anyone else."""
+    pairs = list(zip(edges, scalings, strict=True))
+    # What the site's reference lacks is missing, as it was in training.
+    views = [np.where(np.isfinite(scaling.spread), own, np.float32(np.nan))[None] for own, scaling in pairs]
+    subject, flat = as_subjects(engine, study, views, np.zeros(1, bool), scalings), engine.model(weights)
+    standardized = torch.from_numpy(np.concatenate([scaling.apply(own) for own, scaling in pairs]))
+    subgraph = attribution.subgraphs(attribution.masks(flat.model, subject)[0].cpu(), standardized)
+    added = attribution.contributions(flat.model, subject, study.edges)[0].cpu()
+    return Scored(float(score(flat, subject)), subgraph.numpy(), added.numpy())
