@@ -14,6 +14,7 @@ import brainib
 from brainib_core.connectome.connectivity import cover_gaps, fisher_z, standardize
 from brainib_core.models.registry import build_model
 from brainib_core.protocol.requests import RECORD
+from brainib_server.explanations.record import load_explanations
 
 COMMAND = [sys.executable, "-m", "brainib"]
 
@@ -43,6 +44,10 @@ def outcome(folder):
     del results["seconds"]
     models = [folder / "model.safetensors", *folder.glob("folds/*")]
     return results, {path.name: path.read_bytes() for path in models}
+
+
+def explained(folder):
+    return load_explanations(folder / "explanations" / "sums.safetensors")
 
 
 def edited(table, path, change):

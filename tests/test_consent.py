@@ -14,7 +14,7 @@ import brainib
 from brainib import BrainibError
 from brainib_client.consent.members import Member, smallest_difference, splits
 from brainib_client.keys import SiteKeys
-from brainib_client.site import Site
+from brainib_client.learner import Learner
 from brainib_core.protocol.codes import Code
 from brainib_core.protocol.requests import Describe
 from brainib_server.federation import Question
@@ -51,7 +51,7 @@ def test_a_reply_is_replayed_after_a_restart_and_never_recomputed(hospitals, mon
     approve(hospitals.here, proposal := hospitals.propose())
     first = hospitals.ask(proposal)
     with monkeypatch.context() as patch:
-        patch.delattr(Site, "_train")
+        patch.delattr(Learner, "train")
         np.testing.assert_array_equal(hospitals.ask(proposal), first)
     assert hospitals.refusal(proposal, training(proposal, seed=1)) == Code.CHANGED_REQUEST
     hospitals.ask(proposal, training(proposal, 3))
@@ -80,14 +80,14 @@ def test_an_overflow_is_an_error_and_ends_the_run(hospitals):
 
 
 def test_a_withdrawal_holds_even_for_a_reply_being_computed_and_can_be_undone(hospitals, monkeypatch):
-    study_id, train = approve(hospitals.here, proposal := hospitals.propose()), Site._train
+    study_id, train = approve(hospitals.here, proposal := hospitals.propose()), Learner.train
 
     def withdraw_meanwhile(*arguments):
         brainib.site.withdraw(study_id[:6].upper(), folder=hospitals.here.path, quiet=True)
         return train(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Site, "_train", withdraw_meanwhile)
+        patch.setattr(Learner, "train", withdraw_meanwhile)
         assert hospitals.refusal(proposal) == Code.STOPPED
     assert hospitals.refusal(proposal) == Code.WITHDRAWN
     assert "release" not in [entry["event"] for entry in hospitals.here.audit.entries()]

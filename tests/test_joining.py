@@ -13,7 +13,7 @@ from brainib import BrainibError
 from brainib.cli import app
 from brainib.site.data import label_codes
 from brainib_client.folder import SiteFolder
-from brainib_core.protocol.study import Label
+from brainib_core.protocol.study import Label, Study
 from brainib_server import certificates
 from brainib_server.folder import CoordinatorFolder
 from hospitals import approve
@@ -111,7 +111,9 @@ def test_a_site_maps_its_own_codes_to_the_classes_that_a_study_names(hospitals):
     store = hospitals.prepare(hospitals.rows[:30].assign(diagnosis=["1", "02", "3.0"] * 10))
 
     def codes(positive, negative):
-        found = label_codes(here, store.manifest, Label(positive=positive, negative=negative))
+        found = label_codes(
+            here, store.manifest, Study(label=Label(positive=positive, negative=negative), views=store.manifest.views)
+        )
         return found.positive, found.negative, found.ignored
 
     with pytest.raises(BrainibError, match="does not map 1, 2, 3"):

@@ -21,6 +21,7 @@ _CLASSES = {
     Classes.ONE: "there is one class only",
     Classes.SMALL: "a class is too small to report",
 }
+_FURTHER = {"baseline": "a linear baseline", "halves": "models of half the sites, also with shuffled labels"}
 _LIMITS = (
     "\nOf a masked value, the coordinator can read only the sum over sites. By comparing models or studies, it can "
     "still estimate this site's group averages. A coordinator that alters its software to craft the weights can "
@@ -44,9 +45,7 @@ def brief(display: Display, site: SiteFolder, reviewed: Review) -> None:
         "min_group": study.min_group,
         "min_sites": reviewed.proposal.min_sites,
     } | study.protocol.model_dump()
-    settings |= {
-        f"explain.{name}": value for name, value in study.explain.model_dump(exclude={"perturbed_regions"}).items()
-    }
+    settings |= {f"explain.{name}": value for name, value in study.explain.model_dump().items()}
     display.say(
         f"Study {reviewed.id}\nOnly the coordinator at {kit.address}, fingerprint {kit.fingerprint()}, can run it.\n\n"
         f"It trains the model {settings.pop('name')} to tell {study.label.positive} from {study.label.negative}, on "
@@ -63,7 +62,13 @@ def show_messages(display: Display) -> None:
     """Say what any study can ask for."""
     cohort = "the number of subjects, and whether both classes are large enough to report"
     _show(
-        display, cohort, "each model", "Every round", scored=True, measured=True, explained=_explained("", folds=True)
+        display,
+        cohort,
+        "each model",
+        "Every round",
+        scored=True,
+        measured=True,
+        explained=_explained(", and for ".join(_FURTHER.values()), folds=True),
     )
 
 
@@ -125,22 +130,25 @@ def _show_study_messages(display: Display, reviewed: Review) -> None:
 
 
 def _further_training(proposal: Proposal, size: int) -> str:
-    layouts, total = Layouts(proposal.study, size), 0
-    for stage, settings in layouts.stages.items():
-        jobs = len(proposal.jobs(stage)) if stage != "model" else 0
-        total += jobs * job_bytes(layouts.state_size(stage)) * settings.training.rounds
-    return f" (at most {decimal(total)} in all)"
+    """Name the trainings that the explanations add, with the most that they send."""
+    layouts = Layouts(proposal.study, size)
+    sizes = {
+        _FURTHER[stage]: len(proposal.jobs(stage)) * job_bytes(layouts.state_size(stage)) * settings.training.rounds
+        for stage, settings in layouts.stages.items()
+        if stage != "model"
+    }
+    return ", and for ".join(f"{what} (at most {decimal(total)})" for what, total in sizes.items() if total)
 
 
-def _explained(amount: str, *, folds: bool) -> list[str]:
-    baseline = "a linear baseline, and for " if folds else ""
-    by_class = "; and the AUC with edges or parts of the model removed" if folds else ""
+def _explained(further: str, *, folds: bool) -> list[str]:
+    probes = "; and the AUC, its variance and the number right, with edges or parts of the model changed" * folds
     return [
-        f"For the explanations, every round{amount}, masked: the same updates for {baseline}models of half the "
-        "sites, also with labels shuffled here. A study may have too few sites for halves.",
-        "For the explanations, once, masked: each edge's mean connectivity, mask, and importance to each model.",
-        "For the explanations, once, masked, and zeros if this site's figures are withheld: each class's mean subgraph "
-        f"and nodal measures; each edge's class difference, adjusted for age, sex and motion{by_class}.",
+        *([f"For the explanations, every round, masked: the same updates for {further}."] if further else []),
+        "For the explanations, once, masked: which edges are observed here, and each edge's mean connectivity, mask, "
+        "and importance to each model.",
+        "For the explanations, once, masked, and zeros if this site's figures are withheld: each class's mean "
+        "subgraph, also with edges added, and its nodal measures; each edge's class difference, its variance and its "
+        f"weight, and whether they were adjusted for age, sex and motion{probes}.",
     ]
 
 

@@ -55,6 +55,7 @@ def prepare(*, workers: int | None = None, folder: str | Path = FOLDER, quiet: b
 def forget(subject: str, *, folder: str | Path = FOLDER, quiet: bool = False) -> list[str]:
     """Erase a subject from the site's store for good, and return the IDs of the studies whose cohort had them."""
     site, display = SiteFolder.open(folder), Display(quiet)
+    references = list(site.references.glob("*"))
     affected = erasure.forget(site, subject)
     display.say(f"Erased {subject} from {site.path}. `brainib site prepare` will not read them again.")
     for approval in affected:
@@ -67,7 +68,9 @@ def forget(subject: str, *, folder: str | Path = FOLDER, quiet: bool = False) ->
         display.say(f"  Study {approval.id} ({study.label.positive} against {study.label.negative}): {fate}.")
     if not affected:
         display.say("No approved study included them.")
-    display.say("The scan files and the participants table are yours to change, and so are backups of this folder.")
+    if any(not path.exists() for path in references):
+        display.say("Frozen reference statistics included them. `brainib site predict` will fit new ones.")
+    display.say("The scan files, the participants table, saved predictions and backups are yours to change.")
     return [approval.id for approval in affected]
 
 

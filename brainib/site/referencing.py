@@ -12,6 +12,7 @@ from brainib_client.consent import erasure, rules
 from brainib_client.consent.approvals import Approvals
 from brainib_client.exclusions import Exclusion, Unusable
 from brainib_client.folder import SiteFolder
+from brainib_client.identifiers import possible_keys
 from brainib_client.layout import ViewFormat, survey
 from brainib_client.new_scans import NewSubject, by_subject, model_views, read_subject
 from brainib_client.participants import ScanFiles
@@ -66,13 +67,15 @@ def site_reference(
             )
         views = [np.array([one.edges[at] for one in subjects]) for at in range(len(study.views))]
         tokens = set[str]().union(*(site.pseudonyms(one.subject) for one in subjects))
-        if before and before.pseudonyms != tokens:
+        names = (key for one in subjects for key in possible_keys(one.subject.id)) if paths else ()
+        named = {site.keys.pseudonym("subject", *key) for key in names}  # So that `site forget ID` finds a file.
+        if before and not (tokens <= before.pseudonyms and before.subjects == len(subjects)):
             raise BrainibError(
                 f"This site's statistics for the model are frozen, from {before.subjects} other scans. Leave "
                 "--reference out, or add --refit: new scores will then not be comparable with earlier ones."
             )
         if not before:
-            freeze(site, study, before := fit_reference(views, tokens, study.min_group))
+            freeze(site, study, before := fit_reference(views, tokens | named, study.min_group))
             site.audit.add("referenced", group=len(subjects))
         return before
 

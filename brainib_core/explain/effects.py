@@ -5,8 +5,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_MAX_SHARE = 0.5
-"""No subject may carry more than this of a contrast's sum of squares, or its sum would be nearly their connectome."""
+
+def _rests_on_a_group(contrast: NDArray[np.float64], min_group: int) -> bool:
+    """Say whether nobody has more of its sum of squares than one of ``min_group`` has of a plain mean's.
+
+    Otherwise the sum that it weighs would be little more than those few subjects' connectomes.
+    """
+    squares = np.square(contrast)
+    return bool(squares.sum() > 1e-12 and squares.max() * min_group <= squares.sum() * (1 + 1e-9))
 
 
 def usable_covariates(covariates: NDArray[np.float64], min_group: int) -> NDArray[np.float64]:
@@ -19,13 +25,12 @@ def usable_covariates(covariates: NDArray[np.float64], min_group: int) -> NDArra
         known = np.isfinite(column)
         values = column[known]
         while len(values) - np.unique(values, return_counts=True)[1].max(initial=0) >= min_group:
-            squares = np.square(values - values.mean())
-            if squares.max() <= _MAX_SHARE * squares.sum():
-                centred[known] = (values - values.mean()) / np.sqrt(squares.sum())
+            deviations = values - values.mean()
+            if _rests_on_a_group(deviations, min_group):
+                centred[known] = deviations / np.linalg.norm(deviations)
                 break
-            outlier = squares.argmax()  # Pulled in to the nearest other value.
-            rest = np.delete(values, outlier)
-            values[outlier] = np.clip(values[outlier], rest.min(), rest.max())
+            rest = values[values != values[np.abs(deviations).argmax()]]
+            values = values.clip(rest.min(), rest.max())  # The most extreme value moves to the next one.
     return usable
 
 
@@ -48,7 +53,7 @@ def effect_sums(edges: Tensor, labels: Tensor, covariates: Tensor, min_group: in
         residuals, freedom = _residuals(design[rows], torch.cat([target[rows, None], edges[:, columns][rows]], dim=1))
         contrast, values = residuals[:, 0], residuals[:, 1:]
         spread = contrast.square().sum()
-        if spread > 1e-6 and contrast.square().max() <= _MAX_SHARE * spread:
+        if _rests_on_a_group(contrast.numpy(), min_group):
             sums[0, columns] = weight * (contrast @ values) / spread
             sums[1, columns] = weight**2 * values.square().sum(dim=0) / (freedom * spread)
             sums[2, columns] = weight

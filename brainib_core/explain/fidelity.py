@@ -33,10 +33,10 @@ def score_keeping(model: Model, subjects: Subjects, kept: NDArray[np.bool_], edg
 def with_added_edges(edges: NDArray[np.float32], added: NDArray[np.bool_], density: float) -> NDArray[np.float32]:
     """Make the ``added`` edges as strong as the median edge of each subject's graph.
 
-    They change for everyone, also where they were in the graph: a sum must not change by a few subjects alone.
+    They change for everyone, also where they were strong or missing: a sum must not count those few subjects.
     """
     strong = np.quantile(np.nan_to_num(np.abs(edges)), 1 - density / 2, axis=1, keepdims=True)
-    return np.where(added & np.isfinite(edges), strong, edges).astype(np.float32)
+    return np.where(added, strong, edges).astype(np.float32)
 
 
 def probe_sums(scores: NDArray[np.float32], labels: NDArray[np.bool_]) -> dict[str, NDArray[np.float64]]:

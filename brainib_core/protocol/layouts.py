@@ -71,7 +71,7 @@ class Layouts:
                     "perturbed": (2, self.edges),
                     "topology": (2, len(MEASURES), self._nodes),
                     "effects": (3, self.edges),
-                    "adjusted": (len(COVARIATES),),
+                    "adjusted": (len(COVARIATES) + 1,),  # Whether each was used, then whether any edge was tested.
                 }
             case Probe():
                 return dict.fromkeys(("auc", "correct", "variance"), (len(CONDITIONS),))
@@ -82,7 +82,9 @@ class Layouts:
 
     def pack(self, request: Request, parts: Mapping[str, ArrayLike]) -> NDArray[np.float64]:
         """Lay a reply's parts out as one vector."""
-        return np.concatenate([np.reshape(parts[name], shape).ravel() for name, shape in self.shapes(request).items()])
+        return np.concatenate(
+            [np.asarray(parts[name]).reshape(shape).ravel() for name, shape in self.shapes(request).items()]
+        )
 
     def unpack(self, request: Request, vector: NDArray[np.float64]) -> Parts:
         """Undo ``pack``."""

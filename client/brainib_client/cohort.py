@@ -78,18 +78,23 @@ class Cohort(NamedTuple):
         return hidden if hidden.sum() >= min_group else np.zeros(size, bool)
 
 
-def shuffled_labels(labels: NDArray[np.bool_], secrets: Sequence[str]) -> NDArray[np.bool_]:
+def shuffled_labels(labels: NDArray[np.bool_], secrets: Sequence[str], min_group: int) -> NDArray[np.bool_]:
     """Swap labels between the classes until they say nothing of the true ones.
 
     Who is swapped follows from each subject's secret, so a cohort has one shuffle, in every job and study. Each new
-    division of the same subjects would be one more equation for their connectomes.
+    division of the same subjects would be one more equation for their connectomes. Where both divisions together
+    would give someone more weight than ``Cohort.trainable`` allows, the classes are exchanged whole, or not, at random.
     """
-    order = np.argsort([hashlib.sha256(f"shuffle {secret}".encode()).hexdigest() for secret in secrets])
-    swaps = math.ceil(int(labels.sum()) * int((~labels).sum()) / max(len(labels), 1))
-    shuffled = labels.copy()
+    keys = np.array([hashlib.sha256(f"shuffle {secret}".encode()).hexdigest() for secret in secrets])
+    order, shuffled = keys.argsort(), labels.copy()
+    if not (swaps := math.ceil(int(labels.sum()) * int((~labels).sum()) / max(len(labels), 1))):
+        return shuffled
     for positive in (False, True):
         shuffled[order[labels[order] == positive][:swaps]] = not positive
-    return shuffled
+    contrasts = np.column_stack([labels, shuffled]) - labels.mean()
+    if (contrasts * np.linalg.pinv(contrasts, 1e-9).T).sum(axis=1).max() * min_group <= 1:
+        return shuffled
+    return labels ^ (int(keys[order[0]], 16) % 2 == 1)
 
 
 def select_cohort(store: Store, codes: LabelCodes, barred: Mapping[str, Exclusion]) -> Cohort:

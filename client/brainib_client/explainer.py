@@ -52,7 +52,8 @@ class Explainer:
     def survey(self, weights: NDArray[np.float32]) -> Parts:
         """Return what needs no label."""
         trainees, edges = self._learner.trainees, np.concatenate(self._group.edges, axis=1)
-        standardized = torch.from_numpy(standardize(edges))
+        # As the model reads them: signs from other values would show, beside the importance, what covers a gap.
+        standardized = torch.from_numpy(standardize(np.concatenate(self._learner.trained_edges, axis=1)))
 
         def explain(state: NDArray[np.float32]) -> list[Tensor]:
             model = self._learner.model(state).model
@@ -95,7 +96,7 @@ class Explainer:
             "perturbed": by_class(perturbed),
             "topology": by_class(self._topology(own)),
             "effects": effects,
-            "adjusted": covariates.any(axis=0),
+            "adjusted": np.append(covariates.any(axis=0), True) * bool(effects.any()),
         }
 
     def probe(self, values: NDArray[np.float32]) -> Parts:

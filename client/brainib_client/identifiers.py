@@ -29,24 +29,29 @@ def natural_order(key: Key) -> list[tuple[int, str]]:
     return [(len(run), run) for run in key]
 
 
-def keys_in(name: str, known: Container[Key]) -> set[Key]:
-    """Return the known subjects that a file or folder name could mean.
+def possible_keys(name: str) -> set[Key]:
+    """Return every subject that a file's or folder's name could mean, if they were known."""
+    return set(_spans(name).values())
 
-    Only whole words match, so 12 is not in 112. Where the name has ``sub``, the match must include it.
-    A match inside a longer one does not count.
-    """
-    words = [_runs(word) for word in re.findall(r"[^\W_]+", name)]
-    marked = [at for at, word in enumerate(words) if word and word[0] in _PREFIXES and words[at:] != [word[:1]]]
-    spans = {
-        (start, stop): key
-        for start in range(len(words))
-        if not start or start in marked or "".join(words[start - 1]) not in _OTHER_ENTITIES
-        for stop in range(start + 1, len(words) + 1)
-        if not marked or any(start <= at < stop for at in marked)
-        if (key := _without_prefix(sum(words[start:stop], ()))) in known
-    }
+
+def keys_in(name: str, known: Container[Key]) -> set[Key]:
+    """Return the known subjects that a file or folder name could mean. A match inside a longer one does not count."""
+    spans = {span: key for span, key in _spans(name).items() if key in known}
     return {
         key
         for (start, stop), key in spans.items()
         if not any(first <= start and stop <= last and last - first > stop - start for first, last in spans)
+    }
+
+
+def _spans(name: str) -> dict[tuple[int, int], Key]:
+    """Only whole words match, so 12 is not in 112. Where the name has ``sub``, a match must include it."""
+    words = [_runs(word) for word in re.findall(r"[^\W_]+", name)]
+    marked = [at for at, word in enumerate(words) if word and word[0] in _PREFIXES and words[at:] != [word[:1]]]
+    return {
+        (start, stop): _without_prefix(sum(words[start:stop], ()))
+        for start in range(len(words))
+        if not start or start in marked or "".join(words[start - 1]) not in _OTHER_ENTITIES
+        for stop in range(start + 1, len(words) + 1)
+        if not marked or any(start <= at < stop for at in marked)
     }

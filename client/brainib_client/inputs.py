@@ -32,6 +32,11 @@ def covered(views: Edges, digests: Sequence[Sequence[str]]) -> Edges:
     return filled
 
 
+def whole(views: Edges) -> Edges:
+    """Mark an edge that anyone lacks as missing for everyone."""
+    return [np.where(np.isnan(edges).any(axis=0), np.float32(np.nan), edges) for edges in views]
+
+
 def as_subjects(
     engine: Engine, study: Study, views: Edges, labels: NDArray[np.bool_], scalings: Sequence[Scaling] = ()
 ) -> Subjects:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from brainib_client.cohort import Cohort, shuffled_labels
 from brainib_client.engine import Engine
-from brainib_client.inputs import Edges, as_subjects, covered, read_edges
+from brainib_client.inputs import Edges, as_subjects, covered, read_edges, whole
 from brainib_core.explain.attribution import contributions, importance
 from brainib_core.models.linear import Linear
 from brainib_core.protocol.codes import Code, Refusal
@@ -51,14 +51,19 @@ class Learner:
         self._site = site
         self._study = study
         self._engine = engine
-        self._shuffled_labels = shuffled_labels(trained.labels, [scans[0] for scans in trained.digests])
+        self._shuffled_labels = shuffled_labels(trained.labels, list(map(min, trained.digests)), study.min_group)
         self.subjects = self.trainees = as_subjects(engine, study, everyone.edges, everyone.labels)
+        self.trained_edges = trained.edges
         # A linear model's sums can span the connectomes, and zeros at a region would mark a subject in that span.
         # Every linear study covers them, or the difference between two studies would be that subject.
         if study.model.name == "linear" and any(np.isnan(edges).any() for edges in trained.edges):
-            self.trainees = as_subjects(engine, study, covered(trained.edges, trained.digests), trained.labels)
-        elif trained is not everyone:  # Centred on their own: the others' mean would carry those who are left out.
-            self.trainees = as_subjects(engine, study, trained.edges, trained.labels)
+            # Without the site's secret scales, a sum of observed values less that span would be the cover itself.
+            self.trained_edges = (
+                covered(trained.edges, trained.digests) if study.model.standardize else whole(trained.edges)
+            )
+        # Centred on their own: the others' mean would carry those who are left out.
+        if self.trained_edges is not everyone.edges:
+            self.trainees = as_subjects(engine, study, self.trained_edges, trained.labels)
         training = study.training
         self._work = LocalWork(
             epochs=training.local_epochs,

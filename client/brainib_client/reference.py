@@ -1,6 +1,7 @@
 """A site's own mean and spread of each edge, frozen for one model. They use no label, and never leave the site."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -65,12 +66,12 @@ def frozen(folder: SiteFolder, digest: str) -> Reference | None:
     return Reference(scalings, header.subjects, header.pseudonyms)
 
 
-def drop_references(folder: SiteFolder, gone: set[str]) -> None:
-    """Delete the statistics that include a forgotten subject: less the others' scans, they would be theirs."""
-    for path in list(folder.references.iterdir()) if is_present(folder.references) else ():
-        try:
-            if (reference := frozen(folder, path.name)) and not reference.pseudonyms & gone:
-                continue
-        except BrainibError:  # Nobody can tell whom a damaged one includes.
-            pass
-        path.unlink()
+def references_with(folder: SiteFolder, tokens: set[str]) -> list[Path]:
+    """Return the files of the statistics that include one of these subjects or scans."""
+    paths = list(folder.references.iterdir()) if is_present(folder.references) else []
+    # Half of a file, left by a kill, may include anyone.
+    return [
+        path
+        for path in paths
+        if path.name.startswith(".") or ((held := frozen(folder, path.name)) and held.pseudonyms & tokens)
+    ]

@@ -51,6 +51,8 @@ class Site:
         """Return how many subjects the reply to a request is computed from."""
         if isinstance(request, Compare | Probe) and not request.counted:
             return 0
+        if isinstance(request, Train | Rank) and not any(job.uses(self.name) for job in request.jobs):
+            return 0
         return len(self.learner.trainees if isinstance(request, Train | Rank | Survey) else self.learner.subjects)
 
     def _compute(self, request: Request, weights: NDArray[np.float32]) -> ArrayLike:

@@ -159,7 +159,8 @@ def _cleaned(rows: Iterable[Iterable[object]]) -> Iterator[list[str]]:
 
 def _splittings(path: Path) -> Iterator[tuple[str, Iterator[list[str]]]]:
     """Yield the rows under each separator; only the right one will show a header."""
-    decoded = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    readings = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1)
+    decoded = min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset, default=None)
     if decoded is None or "\0" in str(decoded):
         raise BrainibError(f"{path.name} is not a text table. Save it as CSV (UTF-8) or as .xlsx.")
 

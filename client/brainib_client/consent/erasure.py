@@ -9,7 +9,7 @@ from brainib_client.exclusions import Exclusion
 from brainib_client.folder import SiteFolder
 from brainib_client.identifiers import keys_in
 from brainib_client.lists import write_site_lists
-from brainib_client.reference import drop_references
+from brainib_client.reference import references_with
 from brainib_client.store import Store
 from brainib_core.errors import BrainibError
 from brainib_core.files import is_present, write_atomically
@@ -47,18 +47,19 @@ def forget(folder: SiteFolder, subject_id: str) -> list[Approval]:
     """
     token, approvals = folder.pseudonym(subject_id), Approvals(folder)
     with folder.editing(), folder.lock:
-        store, register = folder.store(), approvals.all()
-        manifest = store.manifest
-        stored = [folder.pseudonyms(subject) for subject in manifest.subjects]
+        store, register = folder.store() if folder.has_store() else None, approvals.all()
+        subjects, exclusions = (store.manifest.subjects, store.manifest.exclusions) if store else ([], [])
+        stored = [folder.pseudonyms(subject) for subject in subjects]
         approved = [member.scans for approval in register if (member := approval.members.get(token))]
         own = [tokens for tokens in stored if token in tokens] + approved
-        listed = any(case.subject and folder.pseudonym(case.subject) == token for case in manifest.exclusions)
-        if not (own or listed or token in folder.forgotten()):
-            raise BrainibError(f"No subject of this site has the ID {subject_id}. Look for it in {store.path}.")
+        listed = any(case.subject and folder.pseudonym(case.subject) == token for case in exclusions)
+        if not (own or listed or token in folder.forgotten() or references_with(folder, {token})):
+            raise BrainibError(f"No subject of this site has the ID {subject_id}. Look for it in {folder.store_path}.")
         gone = {token}.union(*own)
         gone = gone.union(*(tokens for tokens in stored if tokens & gone))
         folder.add_forgotten(gone)  # First: from here on nothing about them is released, even after a kill.
-        drop_references(folder, gone)
+        for path in references_with(folder, gone):  # Less the others' scans, the statistics would be theirs.
+            path.unlink()
         rows, affected = [row for row, tokens in enumerate(stored) if not tokens & gone], []
         for approval in register:
             if theirs := [who for who, m in approval.members.items() if gone & {who, *(m.scans if m else ())}]:
@@ -67,17 +68,20 @@ def forget(folder: SiteFolder, subject_id: str) -> list[Approval]:
                 affected.append(approval)
                 # The run can never be answered again, so its stored sums have no further use.
                 shutil.rmtree(approvals.file(approval.id).with_name("replies"), ignore_errors=True)
-        exclusions = [case for case in manifest.exclusions if not concerns(case, folder, gone)]
-        kept = manifest.model_copy(
-            update={"subjects": [manifest.subjects[row] for row in rows], "exclusions": exclusions}
-        )
-        views = range(len(manifest.views))
-        series, edges = [store.timeseries(view) for view in views], [store.connectivity(view) for view in views]
-        with folder.new_store() as path:
-            by_subject = ([[view[row] for view in arrays] for row in rows] for arrays in (series, edges))
-            write_site_lists(Store.write(path, kept, *by_subject))
+        if store:
+            _rewrite(folder, store, rows, [case for case in exclusions if not concerns(case, folder, gone)])
         if is_present(folder.error_log):
             lines = folder.error_log.read_text(encoding="utf-8").splitlines(keepends=True)
             write_atomically(folder.error_log, "".join(line for line in lines if not mentions(line, folder, gone)))
         folder.audit.add("forgot", group=1, studies=[approval.id for approval in affected])
     return affected
+
+
+def _rewrite(folder: SiteFolder, store: Store, rows: list[int], exclusions: list[Exclusion]) -> None:
+    manifest = store.manifest
+    kept = manifest.model_copy(update={"subjects": [manifest.subjects[row] for row in rows], "exclusions": exclusions})
+    views = range(len(manifest.views))
+    series, edges = [store.timeseries(view) for view in views], [store.connectivity(view) for view in views]
+    with folder.new_store() as path:
+        by_subject = ([[view[row] for view in arrays] for row in rows] for arrays in (series, edges))
+        write_site_lists(Store.write(path, kept, *by_subject))

@@ -1,6 +1,6 @@
 """A cohort as an approval pins it, and how far two cohorts are apart."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -13,14 +13,14 @@ from brainib_client.folder import SiteFolder
 class Member(NamedTuple):
     """A subject's class, the pseudonym of each of their scans, and each scan's missing regions.
 
-    In a study with explanations, ``covariates`` has a pseudonym for the value of each.
+    In a study with explanations, ``covariates`` has their age, sex and motion.
     """
 
     positive: bool
     trained: bool
     scans: list[str]
     missing: list[list[int]]
-    covariates: tuple[str, ...] = ()
+    covariates: tuple[float | None, ...] = ()
 
 
 Members = dict[str, Member | None]
@@ -35,7 +35,7 @@ def members_of(cohort: Cohort, folder: SiteFolder, min_group: int) -> Members:
         subject = cohort.store.manifest.subjects[row]
         scans = folder.scan_pseudonyms(subject)
         missing = [scan.missing_regions for scan in subject.scans]
-        values = tuple(folder.keys.pseudonym("covariate", repr(value)) for value in own)
+        values = tuple(value if np.isfinite(value) else None for value in own)
         members[folder.pseudonym(subject.id)] = Member(bool(positive), bool(trained), scans, missing, values)
     return members
 
@@ -63,46 +63,18 @@ def smallest_difference(old: Members, new: Members) -> int | None:
     Each kind of change counts on its own: a study of another label changes many subjects' classes, and that
     must not excuse one subject more or less.
     """
-    pairs, moved = counterparts(old, new), _moved(old, new)
+    pairs, moved = counterparts(old, new), moved_members(old, new)
     both = [(a, b) for token, other in pairs.items() if (a := old[other]) and (b := new[token])]
     relabelled = sum(a.positive != b.positive for a, b in both)
     rescanned = sum(not (set(a.scans) <= set(b.scans) or set(b.scans) <= set(a.scans)) for a, b in both)
     changes = (0, relabelled, len(both) - relabelled, rescanned)  # The third is for classes named the other way round.
     groups = [len(moved) + change for change in changes]
-    # One corrected age would change each edge's adjusted effect by a multiple of that subject's connectome.
-    corrected = Counter(
-        at
-        for a, b in both
-        for at, pair in enumerate(zip(a.covariates, b.covariates, strict=False))
-        if len(set(pair)) > 1
-    )
-    groups += [len(moved) + count for count in corrected.values()]
-    groups += _edge_groups(moved) + _edge_groups(_moved(_trainees(old), _trainees(new)))
+    groups += _edge_groups(moved) + _edge_groups(moved_members(_trainees(old), _trainees(new)))
     return min((group for group in groups if group), default=None)
 
 
-def class_by_class(released: Sequence[Members], new: Members) -> list[tuple[list[Members], Members]]:
-    """Return each class of ``new`` with the same class of the earlier cohorts, where both have explanations.
-
-    Those give each class's sum. A forgotten subject may have been in either.
-    """
-
-    def explained(members: Members) -> bool:
-        return any(member and member.covariates for member in members.values())
-
-    def one_class(members: Members, positive: bool) -> Members:
-        return {token: member for token, member in members.items() if not member or member.positive == positive}
-
-    alike = []
-    for old in filter(explained, released if explained(new) else ()):
-        pairs = ((old[other], new[token]) for token, other in counterparts(old, new).items())
-        if len(swapped := {a.positive != b.positive for a, b in pairs if a and b}) == 1:  # Not another label's study.
-            alike.append((old, swapped.pop()))
-    sides = (False, True) if alike else ()
-    return [([one_class(old, side != swap) for old, swap in alike], one_class(new, side)) for side in sides]
-
-
-def _moved(old: Members, new: Members) -> list[Member | None]:
+def moved_members(old: Members, new: Members) -> list[Member | None]:
+    """Return those who are in one cohort only."""
     pairs = counterparts(old, new)
     return [old[token] for token in old.keys() - pairs.values()] + [new[token] for token in new.keys() - pairs.keys()]
 

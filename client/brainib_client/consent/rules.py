@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from brainib_client.consent.approvals import Approval
-from brainib_client.consent.members import Members, class_by_class, smallest_difference, splits
+from brainib_client.consent.class_sums import explained_groups
+from brainib_client.consent.members import Members, smallest_difference, splits
 from brainib_client.folder import Policy
 from brainib_client.store import Manifest
 from brainib_core.errors import listed
@@ -106,10 +107,9 @@ def cohort_objection(study: Study, members: Members, approvals: Sequence[Approva
     if not (released := [approval for approval in approvals if approval.released]):
         return None
     least, cohorts = least_group(study, released), [approval.members for approval in released]
-    groups: list[int | None] = []
-    for earlier, present in [(cohorts, members), *class_by_class(cohorts, members)]:
-        groups += [smallest_difference(cohort, present) for cohort in earlier]
-        groups += [split.smaller_part for split in splits(earlier, present)]
+    groups = [smallest_difference(cohort, members) for cohort in cohorts]
+    groups += [split.smaller_part for split in splits(cohorts, members)]
+    groups += explained_groups(cohorts, members)
     if (smallest := min(filter(None, groups), default=least)) < least:
         return Objection(
             Code.COHORT_CHANGED,

@@ -55,7 +55,8 @@ def explain(
         sums, subjects = ask(Compare), sum(roster[site].subjects for site in summary.counted)
         arrays |= {name: sums[name] / subjects for name in ("subgraphs", "perturbed", "topology")}
         arrays |= edge_effects(sums["effects"])
-        summary.adjusted = dict(zip(COVARIATES, map(round, sums["adjusted"].tolist()), strict=True))
+        *adjusted, summary.tested = map(round, sums["adjusted"].tolist())
+        summary.adjusted = dict(zip(COVARIATES, adjusted, strict=True))
         negative, positive = map(agreement, arrays["subgraphs"], arrays["perturbed"], strict=True)
         summary.perturbed_overlap = negative.overlap, positive.overlap
     if summary.counted and study.evaluate == "loso":

@@ -56,13 +56,17 @@ class Split(BaseModel):
 
 
 class Summary(BaseModel):
-    """The figures. ``counted`` are the sites in the sums that depend on labels, and ``adjusted`` counts those of
-    them that used each covariate. ``checks`` sets the importance and the mask beside what they must not follow.
+    """The figures.
+
+    ``counted`` are the sites in the sums that depend on labels. ``tested`` of them add to the edges' effects, and
+    ``adjusted`` says how many used each covariate. ``checks`` sets the importance and the mask beside what they must
+    not follow.
     """
 
     version: Literal[1] = 1
     min_sites: int
     counted: list[str]
+    tested: int = 0
     adjusted: dict[str, int] = {}
     scores: dict[str, Score] = {}
     fidelity: list[Fidelity] = []
