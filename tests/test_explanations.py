@@ -166,6 +166,7 @@ def test_the_planted_edges_lead_the_ranking_and_the_mask(tmp_path, regions, seed
     assert finding(results.record).signal
     assert summary.fidelity[1].gap_interval[0] > 0
     assert all(split.real.overlap > split.shuffled.overlap + 0.15 for split in summary.splits)
+    assert not summary.splits or edges.repeats[planted].mean() > 0.9 > 0.2 > edges.repeats[~planted].mean()
     assert not any("no explanation" in caution for caution in cautions(summary))
 
 

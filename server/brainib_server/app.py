@@ -19,7 +19,6 @@ from brainib_core.training.flat import FlatModel
 from brainib_server import rounds
 from brainib_server.checkpoint import Checkpoint, JobState, load_checkpoint, save_checkpoint
 from brainib_server.evaluation import evaluate
-from brainib_server.explanations.asking import explain
 from brainib_server.explanations.record import save_explanations
 from brainib_server.federation import Federation, Observer
 from brainib_server.results import Curve, Evaluation, RunResults
@@ -73,6 +72,8 @@ def create_server_app(
         checkpoint = checkpoints["model"]
         overall, sites, histogram = _evaluation(federation, study, roster, checkpoint)
         if study.explain.enabled:
+            from brainib_server.explanations.asking import explain  # scipy.stats takes most of a second to load.
+
             trained |= {stage: train(stage) for stage in checkpoints if stage != "model"}
             on_round("explain", checkpoint)
             save_explanations(folder.explanations, explain(federation, study, roster, trained, sites))

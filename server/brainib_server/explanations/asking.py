@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from brainib_core.evaluation.metrics import Metrics
-from brainib_core.explain.plan import COVARIATES
+from brainib_core.explain.plan import COVARIATES, top_edges
 from brainib_core.protocol.jobs import in_chunks, ranked
 from brainib_core.protocol.layouts import Parts
 from brainib_core.protocol.requests import WEIGHTS_DTYPE, Classes, Compare, Job, Probe, Rank, Stage, Survey
 from brainib_core.protocol.study import Study
 from brainib_server.checkpoint import JobState
 from brainib_server.evaluation import withheld_sites
-from brainib_server.explanations.record import Agreement, Explanations, Split, Summary
-from brainib_server.explanations.statistics import Probed, Values, agreement, edge_effects
+from brainib_server.explanations.record import Agreement, Explanations, Split, Summary, Values
+from brainib_server.explanations.statistics import Probed, agreement, edge_effects
 from brainib_server.federation import Federation, Question
 from brainib_server.roster import Roster
 from brainib_server.rounds import weights_of
@@ -72,7 +72,10 @@ def explain(
         summary.scores = {name: probed.score(name) for name in names}
         summary.fidelity = probed.fidelity(sum(study.edges))
     if "halves" in trained:
-        summary.splits = _splits(_rankings(federation, study, roster, "halves", trained))
+        rankings = _rankings(federation, study, roster, "halves", trained)
+        summary.splits = _splits(rankings)
+        tops = [top_edges(ranking) for job, ranking in rankings.items() if not job.shuffled]
+        arrays["repeats"] = np.bincount(np.concatenate(tops), minlength=sum(study.edges)) / len(tops)
     return Explanations(summary, arrays)
 
 

@@ -13,6 +13,8 @@ from brainib_core.errors import BrainibError
 from brainib_core.evaluation.metrics import Interval
 from brainib_core.files import write_atomically
 
+Values = NDArray[np.float64]
+
 
 class Score(BaseModel):
     """Held-out figures under one condition. ``change`` is in AUC, from the whole model, with its 95% interval."""
@@ -79,7 +81,7 @@ class Explanations(NamedTuple):
     """The summary, and arrays over all views' edges or regions. Those by class are absent if no site is counted."""
 
     summary: Summary
-    arrays: dict[str, NDArray[np.float64]]
+    arrays: dict[str, Values]
 
 
 def save_explanations(path: Path, explanations: Explanations) -> None:

@@ -4,15 +4,12 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import special, stats
 
 from brainib_core.evaluation.metrics import FOLD_DEPENDENCE, Interval, Z, auc_interval
 from brainib_core.explain.plan import CONDITIONS, SHARES, Condition, edges_in, top_edges
 from brainib_core.protocol.layouts import Parts
-from brainib_server.explanations.record import Agreement, Fidelity, Score
-
-Values = NDArray[np.float64]
+from brainib_server.explanations.record import Agreement, Fidelity, Score, Values
 
 
 def agreement(first: Values, second: Values) -> Agreement:

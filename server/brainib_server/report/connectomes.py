@@ -1,6 +1,9 @@
 """The figures of edges: on a circle, in a glass brain, and as heat maps."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 from matplotlib import colormaps
@@ -11,9 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import PathPatch
 from matplotlib.path import Path
+from matplotlib.transforms import IdentityTransform
 
 from brainib_core.explain.plan import top_edges
-from brainib_server.explanations.statistics import Values
+from brainib_server.explanations.record import Values
 from brainib_server.report.drawing import GREY, INK, NEGATIVE, PALE, POSITIVE, label
 from brainib_server.report.run import Run, ViewPart
 
@@ -101,10 +105,25 @@ def _circle(axes: Axes, view: ViewPart, graph: Dominant, colours: np.ndarray) ->
     axes.set_axis_off()
 
 
-def _glass_brain(axes: Axes, direction: str, view: ViewPart, graph: Dominant, colours: np.ndarray) -> None:
-    from nilearn.plotting.glass_brain import plot_brain_schematics  # A second that runs without coordinates save.
+@cache
+def _brain_outline(direction: str) -> tuple[dict[tuple[str, float], list[Path]], tuple[float, ...]]:
+    """Return nilearn's drawing by colour and width, and its bounds. Added stroke by stroke, it takes seconds."""
+    from nilearn.plotting.glass_brain import plot_brain_schematics  # Runs without coordinates save its import.
 
-    left, right, bottom, top = plot_brain_schematics(axes, direction, alpha=0.35)
+    patches: list[PathPatch] = []
+    collector = SimpleNamespace(get_facecolor=lambda: "white", transData=IdentityTransform(), add_patch=patches.append)
+    bounds, strokes = plot_brain_schematics(collector, direction), defaultdict(list)
+    for patch in patches:
+        style = to_hex(patch.get_edgecolor()), round(patch.get_linewidth(), 1)
+        strokes[style].append(patch.get_path().transformed(patch.get_transform()))
+    return strokes, bounds
+
+
+def _glass_brain(axes: Axes, direction: str, view: ViewPart, graph: Dominant, colours: np.ndarray) -> None:
+    strokes, (left, right, bottom, top) = _brain_outline(direction)
+    for (colour, width), paths in strokes.items():
+        path = Path.make_compound_path(*paths)
+        axes.add_artist(PathPatch(path, fill=False, edgecolor=colour, linewidth=0.8 * width, alpha=0.35))
     points, linked = np.array(view.regions.coordinates)[:, _PROJECTIONS[direction]], graph.degrees > 0
     axes.add_collection(
         LineCollection(list(points[graph.ends]), colors=graph.colours, linewidths=0.6 * graph.widths, alpha=0.7)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import matplotlib.style
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 
 INK, GREY, PALE = "#1d2733", "#6b7683", "#dfe4ea"
@@ -45,7 +46,8 @@ def label(name: str) -> str:
 def as_svg(figure: Figure, name: str) -> str:
     """Return the figure as an SVG element, with IDs that no other figure on the page has."""
     text = io.StringIO()
-    figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
+    canvas = FigureCanvasSVG(figure)  # savefig would draw everything twice.
+    canvas.print_svg(text, metadata={"Date": None, "Creator": None, "Format": None, "Type": None})
     svg = text.getvalue()
 
     def within_tag(tag: re.Match[str]) -> str:

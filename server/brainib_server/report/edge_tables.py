@@ -54,6 +54,8 @@ def _ranking(edges: pd.DataFrame, view: ViewPart, classes: dict[int, str]) -> pd
     table.insert(2, "importance", arrays["importance"])
     table.insert(3, "direction", way.astype(int))
     table["mean_z"] = arrays["connectivity"]
+    if "repeats" in arrays:
+        table["repeats"] = arrays["repeats"]
     if "subgraphs" in arrays:
         table = table.assign(
             **{f"subgraph_{name}": view.graphs[name] for name in ("positive", "negative", "difference")}

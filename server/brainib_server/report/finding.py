@@ -80,5 +80,5 @@ def cautions(summary: Summary) -> list[str]:
         if any(map(follows, checks.values()))
     ]
     if summary.splits and fmean(split.real.overlap for split in summary.splits) < _REPEATS:
-        found.append("Most of the top edges change with the sites, so do not rest a claim on an edge's rank alone.")
+        found.append("Most of the top edges change with the sites. Rest a claim only on those that repeat.")
     return found

@@ -14,8 +14,7 @@ from brainib_core.explain.plan import measured_regions
 from brainib_core.model_header import read_header
 from brainib_core.protocol.proposal import SOFTWARE
 from brainib_core.protocol.study import Study
-from brainib_server.explanations.record import Explanations, load_explanations
-from brainib_server.explanations.statistics import Values
+from brainib_server.explanations.record import Explanations, Values, load_explanations
 from brainib_server.ledger import Ledger
 from brainib_server.results import RunResults, read_results
 from brainib_server.run_folder import RunFolder
