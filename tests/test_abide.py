@@ -40,6 +40,14 @@ def test_linear(real_data, tmp_path, atlas, flat):
     assert results.overall.auc == pytest.approx(exact, abs=0.003)
 
 
+def test_the_linear_models_explanation(real_data, tmp_path):
+    tables = abide(real_data, "aal", tmp_path, explain=True, report=True).explanations
+    assert 0.005 < tables["fidelity"].set_index("share").gap[0.05] < 0.04
+    assert tables["checks"].correlation.abs().max() < 0.5
+    assert tables["systems"].network.nunique() == 9
+    assert tables["edges"].significant.any()
+
+
 def test_the_default_model(real_data, tmp_path):
     results = abide(real_data, "aal", tmp_path, model="brainib")
     assert results.overall.auc >= 0.69

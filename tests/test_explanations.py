@@ -145,8 +145,8 @@ def test_repeatability_compares_models_of_disjoint_sites(cohort, tmp_path):
         alone = run(cohort[0], half, tmp_path / state.job.half[0], evaluate="none")
         weight = load_file(alone.folder / "model.safetensors")["weight"]
         rankings.append(np.abs(weight * np.concatenate([sites[site][0] for site in state.job.half])).mean(axis=0))
-    (split,) = explained(results.folder)[0].splits
-    assert split.real.correlation == pytest.approx(spearmanr(*rankings).statistic, abs=1e-3)
+    split, _ = explained(results.folder)[0].splits
+    assert split.correlation == pytest.approx(spearmanr(*rankings).statistic, abs=1e-3)
 
 
 @pytest.mark.parametrize(("regions", "seed"), [(30, 0), (64, 1), (116, 2)])
@@ -165,7 +165,7 @@ def test_the_planted_edges_lead_the_ranking_and_the_mask(tmp_path, regions, seed
     assert edges.significant[planted].sum() >= 18
     assert finding(results.record).signal
     assert summary.fidelity[1].gap_interval[0] > 0
-    assert all(split.real.overlap > split.shuffled.overlap + 0.15 for split in summary.splits)
+    assert all((split.overlap > 0.35) != split.shuffled for split in summary.splits)
     assert not summary.splits or edges.repeats[planted].mean() > 0.9 > 0.2 > edges.repeats[~planted].mean()
     assert not any("no explanation" in caution for caution in cautions(summary))
 

@@ -3,14 +3,16 @@
 import json
 import os
 import signal
+from collections import Counter
 
 import httpx
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import brainib
 from brainib_core.monitoring import is_serving
-from helpers import command, outcome
+from helpers import command, explained, outcome
 from network import STUDY, until
 
 ROUNDS = 30
@@ -19,7 +21,7 @@ ROUNDS = 30
 @pytest.fixture(scope="module")
 def simulated(network, tmp_path_factory):
     out = tmp_path_factory.mktemp("simulated")
-    return brainib.simulate(network.scans, network.table, out, rounds=ROUNDS, quiet=True).folder
+    return brainib.simulate(network.scans, network.table, out, rounds=ROUNDS, explain=False, quiet=True).folder
 
 
 def test_the_demo_over_the_network_gives_the_demos_results(tmp_path):
@@ -27,6 +29,27 @@ def test_the_demo_over_the_network_gives_the_demos_results(tmp_path):
         finished = command("demo", "--out", tmp_path / name, *options)
         assert finished.returncode == 0, finished.stderr
     assert outcome(tmp_path / "network") == outcome(tmp_path / "local")
+    deployed, simulated = (explained(tmp_path / name) for name in ("network", "local"))
+    # Halves of four sites are too few for a deployment's sums.
+    assert deployed.summary == simulated.summary.model_copy(update={"min_sites": 3, "splits": []})
+    np.testing.assert_equal(deployed.arrays | {"repeats": 0}, simulated.arrays | {"repeats": 0})
+    page = (tmp_path / "network" / "report.html").read_text()
+    assert all(part in page for part in ("Synthetic data", "network 1", "it needs 6 sites", "replies were masked"))
+
+
+def test_halves_over_the_network_are_the_simulations(network, tmp_path):
+    simulated = brainib.simulate(network.scans, network.table, tmp_path / "local", rounds=3, quiet=True).folder
+    with network.running(brainib.coordinator.run, tmp_path / "run", rounds=3, min_sites=2, **STUDY) as future:
+        deployed = network.finish(future, accept_exposure=True).folder
+    for name in ("edges", "repeatability", "fidelity"):
+        assert (deployed / f"explanations/{name}.csv").read_bytes() == (
+            simulated / f"explanations/{name}.csv"
+        ).read_bytes()
+    entries = (entry for site in network.sites.values() for entry in site.audit.entries())
+    sent = [e for e in entries if e["event"] == "release" and e["study"] == network.status().study.id]
+    ledger = json.loads((deployed / "released.json").read_text())["topics"]
+    assert Counter(entry["type"] for entry in sent) == {name: entry["replies"] for name, entry in ledger.items()}
+    assert {entry["type"] for entry in sent if not entry["masked"]} == {"describe", "measure"}
 
 
 def test_kills_and_cuts_in_mid_round_lose_nothing(network, simulated, tmp_path):
@@ -149,7 +172,7 @@ def test_metrics_and_health_follow_a_run_and_a_renewal(network, tmp_path):
     before = network.said("coordinator", r"process (\d+)")
     brainib.coordinator.renew(**network.home)
     until(lambda: network.said("coordinator", r"process (\d+)") != before)
-    network.run(tmp_path / "run", rounds=3)
+    network.run(tmp_path / "run", rounds=3, explain=False)
     home, site = scrape("coordinator"), scrape("site-1")
     assert home[("brainib_coordinator_study_round",)] == home[("brainib_coordinator_round_seconds_count",)] == 3
     assert home["brainib_coordinator_site_connected", "site-1"] == site[("brainib_site_connected",)] == 1

@@ -1,6 +1,5 @@
 """A study's jobs and how they are cut into requests. Sites work this out too, and answer nothing else."""
 
-import itertools
 from collections.abc import Collection, Sequence
 
 from brainib_core.protocol.requests import LOSSES, Job, Stage
@@ -21,12 +20,13 @@ def stages(study: Study) -> dict[Stage, Study]:
 def planned_jobs(study: Study, stage: Stage, sites: Collection[str], min_sites: int) -> list[Job]:
     """Return a stage's jobs, each with one subject: only the coordinator knows their sizes.
 
-    The model has the final job and the folds, and the baseline the folds. Each split of the sites has four jobs: both
-    halves, then both with shuffled labels.
+    The model has the final job and the folds, and the baseline the folds. Halves come in pairs: every split of the
+    sites, then every second one again with shuffled labels.
     """
     if stage == "halves":
-        plan = itertools.product(_splits(study, sorted(sites), min_sites), (False, True))
-        return [Job(held_out=None, subjects=1, half=half, shuffled=mixed) for split, mixed in plan for half in split]
+        splits = _splits(study, sorted(sites), min_sites)
+        plan = [(half, mixed) for mixed in (False, True) for split in splits[:: 1 + mixed] for half in split]
+        return [Job(held_out=None, subjects=1, half=half, shuffled=mixed) for half, mixed in plan]
     folds = [Job(held_out=site, subjects=1) for site in sorted(sites) if study.evaluate == "loso"]
     return folds if stage == "baseline" else [Job(held_out=None, subjects=1), *folds]
 

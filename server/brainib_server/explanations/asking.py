@@ -105,10 +105,6 @@ def _rankings(
 
 def _splits(rankings: Mapping[Job, Values]) -> list[Split]:
     return [
-        Split(
-            halves=(first.half, second.half),
-            real=agreement(rankings[first], rankings[second]),
-            shuffled=agreement(*(rankings[job] for job in shuffled)),
-        )
-        for first, second, *shuffled in itertools.batched(rankings, 4, strict=True)
+        Split(halves=(a.half, b.half), shuffled=a.shuffled, **agreement(rankings[a], rankings[b]).model_dump())
+        for a, b in itertools.batched(rankings, 2, strict=True)
     ]

@@ -49,12 +49,11 @@ class Agreement(BaseModel):
     overlap: float
 
 
-class Split(BaseModel):
+class Split(Agreement):
     """The agreement between models trained on two disjoint halves of the sites."""
 
     halves: tuple[tuple[str, ...], tuple[str, ...]]
-    real: Agreement
-    shuffled: Agreement
+    shuffled: bool
 
 
 class Summary(BaseModel):

@@ -101,10 +101,9 @@ def _systems(nodes: pd.DataFrame) -> pd.DataFrame:
 
 def _trust_tables(summary: Summary) -> dict[str, pd.DataFrame]:
     splits = [
-        {"split": number, "labels": labels, **agreement.model_dump()}
+        split.model_dump(exclude={"halves"})
         | {f"half_{side}": ", ".join(half) for side, half in zip("ab", split.halves, strict=True)}
-        for number, split in enumerate(summary.splits, start=1)
-        for labels, agreement in (("real", split.real), ("shuffled", split.shuffled))
+        for split in summary.splits
     ]
     checks = [
         {"ranking": ranking, "against": against, **agreement.model_dump()}

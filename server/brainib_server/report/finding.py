@@ -79,6 +79,6 @@ def cautions(summary: Summary) -> list[str]:
         for ranking, checks in summary.checks.items()
         if any(map(follows, checks.values()))
     ]
-    if summary.splits and fmean(split.real.overlap for split in summary.splits) < _REPEATS:
+    if summary.splits and fmean(split.overlap for split in summary.splits if not split.shuffled) < _REPEATS:
         found.append("Most of the top edges change with the sites. Rest a claim only on those that repeat.")
     return found
