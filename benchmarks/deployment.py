@@ -37,7 +37,17 @@ def main() -> None:
     files = ["--preset", "abide", "--scans", options.scans, "--participants", options.participants]
     with tempfile.TemporaryDirectory() as temporary:
         simulated, deployed = Path(temporary, "simulated"), Path(temporary, "deployed")
-        simulate = [sys.executable, "-m", "brainib", "simulate", "--quiet", "--rounds", str(options.rounds), *files]
+        simulate = [
+            sys.executable,
+            "-m",
+            "brainib",
+            "simulate",
+            "--no-explain",
+            "--quiet",
+            "--rounds",
+            str(options.rounds),
+            *files,
+        ]
         with timed_rounds(simulated) as alone:
             subprocess.run([*simulate, "--out", simulated], check=True)
         start = time.perf_counter()

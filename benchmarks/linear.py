@@ -42,7 +42,19 @@ def main() -> None:
     files = ["--scans", options.scans, "--participants", options.participants]
     seconds = []
     with tempfile.TemporaryDirectory() as out:
-        federated = ["-m", "brainib", "simulate", "--preset", "abide", "--model", "linear", "--quiet", "--out", out]
+        federated = [
+            "-m",
+            "brainib",
+            "simulate",
+            "--preset",
+            "abide",
+            "--model",
+            "linear",
+            "--no-explain",
+            "--quiet",
+            "--out",
+            out,
+        ]
         for name, arguments in (
             ("pooled scikit-learn", [__file__, options.scans, options.participants, "--pooled-only"]),
             ("federated", federated + files),

@@ -29,7 +29,7 @@ def product_seconds(rounds: int) -> list[float]:
         deployment.set_up(dict.fromkeys(cohort.site_names, ("--scans", scans, "--participants", table)))
         study = ["--positive", "patient", "--negative", "control", "--regions", regions, "--evaluate", "none"]
         with timed_rounds(out) as seconds:
-            deployment.run_study(*study, "--rounds", rounds + 1, "--out", out)
+            deployment.run_study(*study, "--rounds", rounds + 1, "--no-explain", "--out", out)
     return seconds
 
 
