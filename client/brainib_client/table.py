@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 import re
+import unicodedata
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ def is_missing(value: str) -> bool:
 def number(value: str) -> float:
     """Read a cell with a decimal point or comma. Anything else, or a missing-value code, is NaN."""
     try:
-        parsed = float(value_key(value).replace(",", "."))
+        parsed = float(value_key(unicodedata.normalize("NFKC", value)).replace(",", "."))
     except ValueError:
         return math.nan
     return parsed if math.isfinite(parsed) and not is_missing(value) else math.nan
