@@ -15,6 +15,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest files first, so that neither worker idles at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_network_study", "test_abide", "test_explanations"))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not (folder := os.environ.get("BRAINIB_TEST_DATA")):
