@@ -28,6 +28,7 @@ from brainib_core.spreadsheets import write_csv
 from brainib_core.threads import steady_pool
 from brainib_core.training.flat import FlatModel
 from brainib_core.training.hardware import choose_hardware
+from brainib_server.run_folder import RunFolder
 
 NOTICE = "This is research software, not a diagnostic device. Do not use its scores to decide on anyone's care."
 _SHOWN = 20
@@ -72,7 +73,7 @@ def predict(
         Replace the predictions that ``out`` holds.
     """
     site, display = SiteFolder.open(folder), Display(quiet)
-    path = Path(model) / "model.safetensors" if Path(model).is_dir() else Path(model)
+    path = RunFolder(Path(model)).model() if Path(model).is_dir() else Path(model)
     header, (trained, study) = read_header(path), load_model(path)
     regions, weights = view_regions(study, region_table), FlatModel(trained).state.numpy()
     if out is not None:

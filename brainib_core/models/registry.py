@@ -9,6 +9,7 @@ from brainib_core.models.brainib import BrainIB
 from brainib_core.models.linear import Linear
 from brainib_core.models.paper import PaperBrainIB
 from brainib_core.models.settings import BrainIBSettings, LinearSettings, ModelSettings, PaperSettings
+from brainib_core.training.flat import FlatModel
 
 
 def build_model(settings: ModelSettings, regions: Sequence[int]) -> Model:
@@ -26,7 +27,7 @@ def initial_state(settings: ModelSettings, regions: Sequence[int], seed: int) ->
     """Return the flat state of a model with random weights."""
     model = build_model(settings, regions)
     model.initialize(torch.Generator().manual_seed(seed))
-    return torch.cat([tensor.detach().flatten() for tensor in (*model.parameters(), *model.buffers())])
+    return FlatModel(model).state
 
 
 def state_size(settings: ModelSettings, regions: Sequence[int]) -> int:
