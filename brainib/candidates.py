@@ -13,13 +13,18 @@ from brainib.configuration import Configuration, configure
 from brainib_core.documents import overlay, read_toml, validate
 from brainib_core.errors import BrainibError, listed
 from brainib_core.models.settings import SETTINGS
+from brainib_core.protocol.features import Features
 from brainib_core.protocol.strict import Strict
 from brainib_core.protocol.study import Training
 
 MAX_CANDIDATES = 100
 
 _SPELLINGS = {"k": "group_size", "learning rate": "learning_rate", "node features": "node_features"}
-_SECTIONS = dict.fromkeys(Training.model_fields, "training") | {"density": "graphs"}
+_SECTIONS = (
+    dict.fromkeys(Training.model_fields, "training")
+    | dict.fromkeys(Features.model_fields, "features")
+    | {"density": "graphs", "selection": "selection", "strengths": "selection"}
+)
 
 
 def _as_list(given: object) -> list[Any]:
@@ -111,7 +116,7 @@ def _candidate(name: str, settings: dict[str, Any], shared: dict[str, Any], flag
     views, own = settings.pop("views", []), dict[str, Any]()
     for key, value in settings.items():
         if settings["name"] in SETTINGS or key in (*_SECTIONS, "name", "standardize", "options"):
-            own = overlay(own, {_SECTIONS.get(key, "model"): {key: value}})
+            own = overlay(own, {_SECTIONS.get(key, "model"): {"enabled" if key == "selection" else key: value}})
         else:
             own = overlay(own, {"model": {"options": {key: value}}})
     try:

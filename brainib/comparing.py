@@ -15,7 +15,7 @@ from brainib.consortium import gather
 from brainib.coordinator.proposing import complete_study
 from brainib.coordinator.running import run_study
 from brainib.display import Display
-from brainib.local_run import federate, identity_of, prepare_cohorts
+from brainib.local_run import divided_for, federate, identity_of, prepare_cohorts
 from brainib.references import reference_folds
 from brainib.region_tables import Paths, as_paths
 from brainib.reporting import finish, note_setting
@@ -135,14 +135,14 @@ def _simulate(
                 if not folder.results.exists():
                     write_atomically(folder.study, settings)
                     note_setting(folder, study, consortium.regions(study), reasons)
-                    federate(study, cohorts, folder, hardware, display, time.monotonic())
+                    federate(study, divided_for(study, cohorts), folder, hardware, display, time.monotonic())
                 finish(folder, ())
         name, study = next(iter(studies.items()))
         if not (plan.references and len((record := Results(folders[name].path).record).sizes) > 1):
             return {}
         if not (stored := folders[name].references).exists():
             display.say(f"Training {name} at each site alone, and on all data pooled.")
-            figures = reference_folds(study, cohorts, hardware, list(folds_of(record)))
+            figures = reference_folds(study, cohorts, hardware, record)
             write_atomically(stored, _StoredReferences(figures=figures).model_dump_json())
         return read_stored(_StoredReferences, stored).figures
 

@@ -224,8 +224,9 @@ def configure(study: Path | dict[str, Any] | None, flags: dict[str, Any]) -> Con
         in_file = given["model"] = {"name": in_file}
     if type(given.get("folds")) is int:  # folds = 5 for [folds] count = 5
         given["folds"] = {"count": given["folds"]}
-    if isinstance(given.get("explain"), bool):  # explain = false for [explain] enabled = false
-        given["explain"] = {"enabled": given["explain"]}
+    for name in ("explain", "selection"):
+        if isinstance(given.get(name), bool):  # explain = false for [explain] enabled = false
+            given[name] = {"enabled": given[name]}
     if isinstance(given.get("denoising"), str):  # denoising = "mgin" for [denoising] recipe = "mgin"
         given["denoising"] = {"recipe": given["denoising"]}
     if flags.get("denoising", {}).get("recipe") and "views" in given:

@@ -52,6 +52,7 @@ _HEADLINES = {
     "site_mean_accuracy": "Site-mean accuracy",
 }
 _STAGES = {
+    "selection": "Training the inner folds, which choose the settings.",
     "baseline": "Training the linear baseline.",
     "halves": "Training on halves of the sites, to see whether the explanation repeats.",
     "explain": "Explaining.",
@@ -129,8 +130,10 @@ class Display:
             def on_round(stage: str, checkpoint: Checkpoint) -> None:
                 if stage not in bars:
                     shown.close()
-                    if stage != "model" or resuming:
-                        self.say(_STAGES.get(stage, f"Resuming after round {checkpoint.round}."))
+                    if stage in _STAGES or bars:
+                        self.say(_STAGES.get(stage, "Training the model and its folds."))
+                    if resuming and checkpoint.round and stage in ("selection", "model"):
+                        self.say(f"Resuming after round {checkpoint.round}.")
                     if stage not in solvers:
                         return
                     # The solver stops when it has converged, so its rounds say nothing about the time left.
@@ -173,8 +176,7 @@ class Display:
         codes, size = cohorts[0].codes, sum(len(cohort.rows) for cohort in cohorts)
         if codes.group:
             self.say(f"{codes.group} makes {sum(cohort.people() for cohort in cohorts)} groups, which stay together.")
-        if study.in_blocks:
-            blocks = sum(len(np.unique(cohort.blocks)) for cohort in cohorts if cohort.blocks is not None)
+        if blocks := sum(int(cohort.blocks.max()) + 1 for cohort in cohorts if cohort.blocks is not None):
             self.say(f"Subjects move between folds in {blocks} fixed blocks of {study.min_group} or more.")
         if study.subgroups:
             declared = np.concatenate([declared_subgroups(cohort, study) for cohort in cohorts])

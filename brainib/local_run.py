@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from brainib.display import Display
 from brainib.grid import LocalGrid
 from brainib.site_folders import list_exclusions, prepare_sites
 from brainib_client.app import create_client_app
+from brainib_client.blocks import divided
 from brainib_client.cohort import Cohort
 from brainib_client.engine import Engine
 from brainib_client.folds import Split
@@ -20,6 +22,7 @@ from brainib_client.site import Site
 from brainib_core.errors import BrainibError
 from brainib_core.protocol.jobs import planned_jobs
 from brainib_core.protocol.study import Study
+from brainib_core.seeds import derive_seed
 from brainib_core.training.hardware import Hardware
 from brainib_server.app import create_server_app
 from brainib_server.run_folder import RunFolder
@@ -42,6 +45,7 @@ def prepare_cohorts(
     study, done = consortium.study, itertools.count(1)
     with display.progress("Reading scans", sum(map(len, consortium.sites.values()))) as update:
         cohorts = prepare_sites(folder, consortium, pool, lambda: update(next(done)))
+    cohorts = divided_for(study, cohorts)
     exclusions = list_exclusions(folder, consortium, cohorts)
     display.cohort(study, cohorts, exclusions, folder)
     if roll_of(study, cohorts).sites:
@@ -54,6 +58,19 @@ def prepare_cohorts(
 def roll_of(study: Study, cohorts: Mapping[str, Cohort]) -> Roll:
     """Return the sites that have enough subjects to take part."""
     return Roll([site for site, cohort in cohorts.items() if cohort.people() >= study.min_group])
+
+
+def divided_for(study: Study, cohorts: Mapping[str, Cohort]) -> dict[str, Cohort]:
+    """Give the subjects the blocks and subgroups that a study needs. A simulation draws them from the seed."""
+
+    def secret(site: str, subject: str) -> str:
+        return f"{derive_seed(study.seed, 'block', site, subject):020d}"
+
+    sites = len(roll_of(study, cohorts).sites)
+    return {
+        site: divided(cohort._replace(blocks=None, subgroups=None), study, sites, partial(secret, site))
+        for site, cohort in cohorts.items()
+    }
 
 
 def open_sites(study: Study, cohorts: Mapping[str, Cohort], engine: Engine) -> list[Site]:
@@ -74,7 +91,7 @@ def federate(
     display.say(
         f"Training {study.model.name} with {study.training.strategy} ({hardware}, workers: {hardware.workers})."
     )
-    resuming = folder.checkpoint.exists()
+    resuming = folder.has_checkpoint()
     with Engine(study, hardware) as engine, display.rounds(study, resuming=resuming) as on_round:
         apps = {
             site.name: create_client_app(site.answer, cohorts[site.name].store.path / "errors.log")

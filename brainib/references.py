@@ -13,53 +13,66 @@ from brainib_client.learner import Learner
 from brainib_core.evaluation.counts import exact_tally, histogram
 from brainib_core.evaluation.metrics import Metrics, record_groups
 from brainib_core.models.linear import Linear
-from brainib_core.models.settings import has_box_cox
 from brainib_core.protocol.jobs import planned_jobs
 from brainib_core.protocol.requests import Classes, Job
 from brainib_core.protocol.study import Study
 from brainib_core.seeds import derive_seed
 from brainib_core.training.hardware import Hardware
 from brainib_core.training.local import Subjects, contribution
-from brainib_server import rounds
+from brainib_server import rounds, selection
+from brainib_server.comparison import folds_of
 from brainib_server.evaluation import histogram_figures
+from brainib_server.results import RunResults
 
 Weights = NDArray[np.float32]
 
 
 def reference_folds(
-    study: Study, cohorts: Mapping[str, Cohort], hardware: Hardware, folds: Sequence[str]
+    study: Study, cohorts: Mapping[str, Cohort], hardware: Hardware, federated: RunResults
 ) -> dict[str, dict[str, Metrics]]:
-    """Return each reference's figures on these folds of the federated run, with the same subjects, scaling and start.
+    """Return each reference's figures on the federated run's folds, with the same subjects, scaling and start.
+
+    Each also takes the strength, the round and the calibration that the fold's inner folds chose, except that a
+    site's own model under leave-one-site-out serves every fold, and so takes only the calibration.
 
     Under leave-one-site-out a site has no model of its own, so "alone" is the mean of the other sites' models.
     """
     study = study.model_copy(update={"explain": study.explain.model_copy(update={"enabled": False})})
     names = roll_of(study, cohorts).sites
-    jobs = [job for job in planned_jobs(study, "model", names, 1) if job.without in folds]
+    jobs = [job for job in planned_jobs(study, "model", names, 1) if job.without in folds_of(federated)]
+    choices = {choice.held_out: choice for choice in federated.selection}
     with Engine(study, hardware) as engine:
         sites = [site for site in open_sites(study, cohorts, engine) if site.name in names]
         learners = {site.name: site.learner for site in sites}
         scored = [site.learner for site in sites if site.gate.description.classes != Classes.SMALL]
 
         def pooled(job: Job) -> Metrics:
-            weights = _train(study, engine, job, [learner for site, learner in learners.items() if job.uses(site)])
+            weights = _train(
+                study, engine, job, choices, [learner for site, learner in learners.items() if job.uses(site)]
+            )
             if job.held_out:
                 return _site_figures(learners[job.held_out], job, [weights])
             return _fold_figures(scored, job, lambda learner: weights)
 
         if study.in_blocks:
             alone = engine.run(
-                lambda job: _fold_figures(scored, job, lambda own: _train(study, engine, job, [own])), jobs
+                lambda job: _fold_figures(scored, job, lambda own: _train(study, engine, job, choices, [own])), jobs
             )
         else:
             final = Job(held_out=None, subjects=1)
             able = {site: own for site, own in learners.items() if len(set(own.trained.labels.tolist())) == 2}
             models = dict(
-                zip(able, engine.run(lambda own: _train(study, engine, final, [own]), able.values()), strict=True)
+                zip(able, engine.run(lambda own: _train(study, engine, final, {}, [own]), able.values()), strict=True)
             )
             alone = engine.run(
                 lambda job: _site_figures(
-                    learners[str(job.held_out)], job, [w for site, w in models.items() if job.uses(site)]
+                    learners[str(job.held_out)],
+                    job,
+                    [
+                        selection.calibrated(study, own.copy(), choices.get(job.without))
+                        for site, own in models.items()
+                        if job.uses(site)
+                    ],
                 ),
                 jobs,
             )
@@ -67,12 +80,13 @@ def reference_folds(
     return {name: dict(zip((str(job.without) for job in jobs), own, strict=True)) for name, own in found.items()}
 
 
-def _train(study: Study, engine: Engine, job: Job, learners: Sequence[Learner]) -> Weights:
+def _train(study: Study, engine: Engine, job: Job, choices: selection.Choices, learners: Sequence[Learner]) -> Weights:
     """Train on these sites' subjects as one cohort, whose batches mix the sites."""
     size = sum(len(learner.everyone.labels) for learner in learners)
-    state, strategy = rounds.start(study, job.model_copy(update={"subjects": size})), rounds.strategy_for(study)
-    if has_box_cox(study.model):
-        rounds.set_transforms(state, study, np.sum([learner.box_cox_terms([job])[0] for learner in learners], axis=0))
+    state, strategy = selection.start(study, job, choices), rounds.strategy_for(study)
+    strength, stop = state.job.strength, selection.last_round(study, job, choices)
+    if rounds.needs_transforms(study):
+        rounds.set_transforms(state, study, np.sum([learner.fit_terms([job])[0] for learner in learners], axis=0))
     flat = engine.model(state.weights)
     subjects = _joined([learner.training(job, flat.model).take(slice(None)) for learner in learners], study.seed)
     for round_ in range(1, study.training.rounds + 1):
@@ -80,13 +94,13 @@ def _train(study: Study, engine: Engine, job: Job, learners: Sequence[Learner]) 
         if isinstance(flat.model, Linear) and not work.epochs:
             everyone = torch.ones_like(subjects.labels, dtype=torch.bool)[None]
             products = flat.model.products(subjects.views)
-            mean = flat.model.contributions(flat.state[None], products, subjects.labels, everyone, [size])[0]
+            mean = flat.model.contributions(flat.state[None], products, subjects.labels, everyone, [size / strength])[0]
         else:
             noise = torch.Generator(engine.hardware.device).manual_seed(
                 derive_seed(study.seed, "pool", job.name, round_)
             )
-            mean = contribution(flat, subjects, size, work, noise)
-        rounds.update(state, mean.cpu().numpy(), strategy, round_)
+            mean = contribution(flat, subjects, flat.decay(size) * strength, work, noise)
+        rounds.update(state, mean.cpu().numpy(), strategy, round_, stop)
         if state.converged or not engine.running:
             break
     return state.weights

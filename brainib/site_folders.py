@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from brainib.consortium import Consortium
-from brainib_client.blocks import divided
 from brainib_client.cache import Cache, keep_only
 from brainib_client.cohort import Cohort, select_cohort
 from brainib_client.exclusions import Exclusion
@@ -16,7 +15,6 @@ from brainib_client.prepare import prepare_store
 from brainib_client.store import MANIFEST, Store
 from brainib_core.errors import listed
 from brainib_core.files import make_private_folder, safe_file_name
-from brainib_core.seeds import derive_seed
 from brainib_server.run_folder import CACHE
 
 
@@ -43,15 +41,7 @@ def prepare_sites(
                 path, members, consortium.reader(site), partial(cache_of, site), pool, on_subject
             )
     barred = _scans_at_several_sites(stores)
-    study = consortium.study
-
-    def secret(site: str, subject: str) -> str:
-        return f"{derive_seed(study.seed, 'block', site, subject):020d}"
-
-    return {
-        site: divided(select_cohort(store, consortium.codes[site], barred[site]), study, partial(secret, site))
-        for site, store in stores.items()
-    }
+    return {site: select_cohort(store, consortium.codes[site], barred[site]) for site, store in stores.items()}
 
 
 def list_exclusions(folder: Path, consortium: Consortium, cohorts: dict[str, Cohort]) -> list[tuple[str, Exclusion]]:

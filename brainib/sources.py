@@ -14,7 +14,7 @@ from brainib_client.finding.views import ScanFiles
 from brainib_client.participants import Participant, join
 from brainib_client.prepare import MEASURED_MOTION
 from brainib_client.table import Row, Table, column_key, is_missing, read_table, value_key
-from brainib_core.errors import BrainibError
+from brainib_core.errors import BrainibError, listed
 from brainib_core.protocol.study import Study
 
 ID_COLUMNS = ("participant_id", "subject_id", "sub_id", "subject", "participant", "id")
@@ -97,11 +97,16 @@ def with_study_columns(codes: LabelCodes, table: Table, data: Reading, study: St
         found = covariate_columns(table, data)
     except BrainibError:  # Only the explanations need them. Table 1 says that it has no column.
         found = {}
+    if absent := [name for name in study.features.regress if name not in covariate_columns(table, data)]:
+        raise BrainibError(
+            f"The study regresses out {listed(absent)}, for which {table.path.name} has no column other than the "
+            "label. Name one in data.covariates, or take it out of features.regress."
+        )
     age, sex = found.get("age", ""), found.get("sex", "")
     return replace(
         codes,
         demographics=Demographics(age, sex, data.names_of_codes(sex)),
-        covariates=covariate_columns(table, data) if study.explain.enabled else None,
+        covariates=covariate_columns(table, data) if study.explain.enabled or study.features.regress else None,
         group=own(study.folds.group_column or data.group_column),
         subgroup=own(study.subgroups.column if study.subgroups else None),
     )

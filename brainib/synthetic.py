@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from brainib_core.spreadsheets import write_csv
 
-Signal = Literal["linear", "nonlinear", "edges", "none"]
+Signal = Literal["linear", "nonlinear", "interaction", "edges", "none"]
 
 _NETWORKS = 4
 _PLANTED_REGIONS = 6
@@ -29,17 +29,20 @@ class SyntheticCohort:
     sites
         The number of subjects at each site.
     regions
-        The number of regions, at least 6, or 10 for ``"edges"``.
+        The number of regions, at least 6, 10 for ``"edges"``, or 12 for ``"interaction"``.
     signal
         ``"linear"``: the two halves of the planted subnetwork are more strongly coupled in patients.
         ``"nonlinear"``: they are coupled in patients, positively in half and negatively in the rest, so
-        no edge's mean differs between the classes. ``"edges"``: of 20 scattered edges, half are stronger in
-        patients and half in controls, beside 20 that are very strong in everyone. ``"none"``: the label means
-        nothing.
+        no edge's mean differs between the classes. ``"interaction"``: two such subnetworks are coupled in everyone,
+        with the same random sign in patients and opposite signs in controls, so no single edge differs at all.
+        ``"edges"``: of 20 scattered edges, half are stronger in patients and half in controls, beside 20 that are
+        very strong in everyone. ``"none"``: the label means nothing.
     effect
         The amplitude of the signal that couples them, relative to a region's own noise.
     seed
         The same seed gives the same files.
+    prevalence
+        The share of patients at each site. By default it is a half.
     """
 
     sites: tuple[int, ...] = (70, 60, 60, 50)
@@ -47,19 +50,22 @@ class SyntheticCohort:
     signal: Signal = "linear"
     effect: float = 0.45
     seed: int = 0
+    prevalence: tuple[float, ...] = ()
 
     @property
     def planted(self) -> NDArray[np.intp]:
         """The subnetwork's regions, counted from 0."""
-        return np.random.default_rng(self.seed).permutation(self.regions)[:_PLANTED_REGIONS]
+        return np.random.default_rng(self.seed).permutation(self.regions)[
+            : _PLANTED_REGIONS * (1 + (self.signal == "interaction"))
+        ]
 
     @property
     def planted_edges(self) -> list[tuple[int, int]]:
         """The pairs of regions that carry the signal, counted from 0."""
         if self.signal == "edges":
             return self._scattered()[:_PLANTED_EDGES]
-        first, second = np.array_split(self.planted, 2) if self.signal != "none" else ((), ())
-        return sorted((int(min(pair)), int(max(pair))) for pair in itertools.product(first, second))
+        pairs = (pair for halves in self._halves() for pair in itertools.product(*halves) if self.signal != "none")
+        return sorted((int(min(pair)), int(max(pair))) for pair in pairs)
 
     @property
     def decoy_edges(self) -> list[tuple[int, int]]:
@@ -79,12 +85,15 @@ class SyntheticCohort:
             # Site effects: the scan's length, a global signal, and an artefact with its own spatial pattern.
             volumes, global_level = int(rng.integers(120, 200)), rng.uniform(0.2, 0.7)
             artefact = rng.normal(0, 0.3, self.regions)
-            for patient in (rng.permutation(size) < size // 2).tolist():
+            patients = round(size * self.prevalence[index]) if self.prevalence else size // 2
+            for patient in (rng.permutation(size) < patients).tolist():
                 series = rng.normal(size=(volumes, self.regions))
                 series += (rng.normal(size=(volumes, _NETWORKS)) * rng.uniform(0.6, 1, _NETWORKS))[:, network]
                 series += rng.normal(size=(volumes, 2)) @ [np.full(self.regions, global_level), artefact]
                 if scattered:
                     self._couple_edges(series, scattered, patient, rng)
+                elif self.signal == "interaction":
+                    self._couple_pairs(series, patient, rng)
                 else:
                     self._couple_halves(series, patient, rng)
                 yield self.site_names[index], patient, series
@@ -121,9 +130,19 @@ class SyntheticCohort:
         pairs = list(itertools.combinations(range(self.regions), 2))
         return [pairs[at] for at in np.random.default_rng(self.seed).choice(len(pairs), 2 * _PLANTED_EDGES, False)]
 
+    def _halves(self) -> NDArray[np.intp]:
+        return self.planted.reshape(-1, 2, _PLANTED_REGIONS // 2)
+
+    def _couple_pairs(self, series: NDArray[np.float64], patient: bool, rng: np.random.Generator) -> None:
+        sign = rng.choice([-1, 1])
+        for (first, second), own in zip(self._halves(), (sign, sign if patient else -sign), strict=True):
+            shared = self.effect * rng.normal(size=(len(series), 1))
+            series[:, first] += shared
+            series[:, second] += own * shared
+
     def _couple_halves(self, series: NDArray[np.float64], patient: bool, rng: np.random.Generator) -> None:
         """Everyone's halves get equally strong signals; only how they relate differs."""
-        first, second = np.array_split(self.planted, 2)
+        ((first, second),) = self._halves()
         shared, other = self.effect * rng.normal(size=(2, len(series), 1))
         sign = rng.choice([-1, 1]) if self.signal == "nonlinear" else 1
         series[:, first] += shared

@@ -80,6 +80,13 @@ def overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def with_defaults(given: dict[str, Any], defaults: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Fill in keys of some of the tables in ``given``, and leave all else as it is."""
+    return given | {
+        name: own | given.get(name, {}) for name, own in defaults.items() if isinstance(given.get(name, {}), dict)
+    }
+
+
 def _describe(problem: Any) -> str:
     place = list(map(str, problem["loc"]))
     if place[:1] == ["model"]:

@@ -21,7 +21,7 @@ def save_model(path: Path, tensors: dict[str, Tensor], header: Header) -> None:
 def load_model(path: str | Path) -> tuple[Model, Study]:
     """Read a run's ``model.safetensors``, or one of its folds, with the study that trained it."""
     study = read_header(path).study
-    model = build_model(study.model, study.regions)
+    model = build_model(study.model, study.regions, study.extras)
     try:
         model.load_state_dict(load_file(path))
     except RuntimeError as error:

@@ -115,7 +115,7 @@ def run_study(
         roster = list({name.strip().casefold(): home.card(name) for name in sites}.values())
         if before and not keep_seed:
             wanted = wanted.model_copy(update={"seed": before.study.seed})
-        if before and before.study == wanted and paths.checkpoint.exists() and not (roster or overwrite):
+        if before and before.study == wanted and paths.has_checkpoint() and not (roster or overwrite):
             roster = list(before.roster)  # A site that has enrolled since is no reason to start again.
         roster = roster or list(home.cards().values())
         terms = wanted, set(roster), min_sites, SOFTWARE
@@ -226,11 +226,11 @@ def _federate(
     tracker = Tracker(home, proposal, paths.path, display.say, timeout)
     error: str | None = "It was interrupted."
     try:
-        with display.rounds(proposal.study, resuming=paths.checkpoint.exists()) as show:
+        with display.rounds(proposal.study, resuming=paths.has_checkpoint()) as show:
 
             def on_round(stage: str, checkpoint: Checkpoint) -> None:
-                if stage == "model":
-                    tracker.completed(checkpoint.round)
+                if stage in ("selection", "model"):
+                    tracker.completed(checkpoint.round, selecting=stage == "selection")
                 show(stage, checkpoint)
 
             grid = LinkGrid(state, proposal.roster)

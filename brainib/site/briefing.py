@@ -128,7 +128,7 @@ def _show_study_messages(display: Display, reviewed: Review) -> None:
     from brainib_core.models.registry import state_size  # It loads PyTorch.
 
     proposal, study = reviewed.proposal, reviewed.proposal.study
-    size, jobs = state_size(study.model, study.regions), len(proposal.jobs("model"))
+    size, jobs = state_size(study.model, study.regions, study.extras), len(proposal.jobs("model"))
     subjects, classes = describe_cohort(reviewed.cohort, study.min_group)
     each, scored = jobs * job_bytes(size), study.evaluate != "none"
     _show(
@@ -158,7 +158,7 @@ def _further_training(proposal: Proposal, size: int) -> str:
     sizes = {
         _FURTHER[stage]: len(proposal.jobs(stage)) * job_bytes(layouts.state_size(stage)) * settings.training.rounds
         for stage, settings in layouts.stages.items()
-        if stage != "model"
+        if stage in _FURTHER
     }
     return ", and for ".join(f"{what} (at most {decimal(total)})" for what, total in sizes.items() if total)
 

@@ -85,7 +85,7 @@ def predict(
             raise BrainibError(f"No scan can be scored. For example, {left_out[0].reason}: {left_out[0].detail}.")
         statistics = site_reference(site, header, as_paths(reference), pool, refit=refit)
     with Engine(study, choose_hardware("cpu", "float32")) as engine:
-        scored = engine.run(lambda one: score_subject(engine, study, weights, one.edges, statistics.scalings), subjects)
+        scored = engine.run(lambda one: score_subject(engine, study, weights, one.edges, statistics), subjects)
     by_name = {one.subject.id: result for one, result in zip(subjects, scored, strict=True)}
     notes = {
         one.subject.id: list(dict.fromkeys(note for scan in one.subject.scans for note in scan.quality.notes))
@@ -124,7 +124,7 @@ def _scores(
     rows = [
         (
             name,
-            study.label.positive if value > 0 else study.label.negative,
+            study.label.positive if scored[name].positive else study.label.negative,
             chance,
             value,
             "; ".join([*notes[name], NOTICE]),

@@ -77,7 +77,7 @@ def site_reference(
                 "--reference out, or add --refit: new scores will then not be comparable with earlier ones."
             )
         if not before:
-            freeze(site, study, before := fit_reference(views, tokens | named, study.min_group))
+            freeze(site, study, before := fit_reference(views, tokens | named, study))
             site.audit.add("referenced", group=len(subjects))
         return before
 

@@ -13,6 +13,11 @@ TOP_SHARE = 0.05
 """The share of the connections that GNNExplainer's tables list (MGIN, section 3.4)."""
 
 COVARIATES = ("age", "sex", "motion")
+COVARIATE_SUMS = (len(COVARIATES), len(COVARIATES) + 1)
+"""The shape of their products with each other, and last with the label."""
+
+SITE_SHARES = ("measured", "harmonized", "sizes", "score")
+"""What is tested for site information: Fisher z, the features as the model reads them, their sizes, and its score."""
 
 MEASURES = ("betweenness", "degree", "clustering", "efficiency", "local_efficiency", "path_length")
 DENSITIES = (0.1, 0.2, 0.3, 0.4, 0.5)
@@ -33,7 +38,7 @@ class Condition(NamedTuple):
 
 
 CONDITIONS = (
-    *map(Condition, ("whole", "baseline", "no_graph", "untrained", "perturbed")),
+    *map(Condition, ("whole", "baseline", "no_graph", "untrained", "perturbed", "covariates", *COVARIATES)),
     *(Condition(name, share) for share in SHARES for name in ("keep", "remove")),
     *(Condition("random", share, draw) for share in SHARES for draw in range(DRAWS)),
 )

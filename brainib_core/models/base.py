@@ -10,15 +10,22 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from brainib_core.models.fitted import Fitted
+from brainib_core.models.settings import NO_EXTRAS, Extras
+
 View = tuple[Tensor, ...]
 """One view of some subjects as a model wants it. Subjects run along each tensor's first axis."""
 
 
 class Output(NamedTuple):
-    """The log-odds of the positive class [B], and I(Z, Z_sub) in bits (zero outside training)."""
+    """The score [B], and I(Z, Z_sub) in bits (zero outside training). Above 0, a score calls a subject positive.
+
+    ``parts`` [parts, B] are its terms before calibration, if it has several or has been calibrated.
+    """
 
     logits: Tensor
     information: Tensor
+    parts: Tensor | None = None
 
 
 class Model(nn.Module, ABC):
@@ -30,6 +37,18 @@ class Model(nn.Module, ABC):
 
     beta = 0.0
     """The weight of the information term."""
+    stacks = False
+    """Whether ``torch.vmap`` can run several jobs' weights through it at once. It then has no buffers of its own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fitted = Fitted(NO_EXTRAS)
+
+    def extend(self, extras: Extras) -> None:
+        """Make room for what the coordinator fits. Every prediction is then calibrated, whatever the model."""
+        self.fitted = Fitted(extras)
+        if self.fitted.calibrates:
+            self.register_forward_hook(_calibrated)
 
     @abstractmethod
     def graph(self, connectivity: NDArray[np.float32], regions: int, density: float) -> View:
@@ -55,7 +74,7 @@ class Model(nn.Module, ABC):
         """Scale each edge by ``keep`` [B or 1, edges], differentiably. At 0 it is as though it were missing."""
 
     def without_graph(self, views: Sequence[View]) -> Tensor:
-        """Return the log-odds with the graph branch removed. A model that is all or none of one gives its own."""
+        """Return the score with the graph branch removed. A model that is all or none of one gives its own."""
         logits: Tensor = self(views).logits
         return logits
 
@@ -71,18 +90,36 @@ class Model(nn.Module, ABC):
                 for parameter in layer.parameters():
                     nn.init.uniform_(parameter, -bound, bound, generator=noise)
 
-    def add_gradient(self, views: Sequence[View], labels: Tensor, noise: torch.Generator, *, bf16: bool) -> Tensor:
-        """Add the gradient of equation 20, summed over the batch, to ``.grad``.
+    def losses(self, output: Output, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return equation 20 summed over a batch, and for the record its cross-entropy and information term.
 
-        Returns the cross-entropy and the information term, likewise summed over the subjects.
+        Parts that the inner folds will weigh are each fitted to the labels, so that one which memorises takes nothing
+        from the others. The recorded cross-entropy is then their mean.
         """
-        # Threads share autocast's cache of cast weights and clear it under each other, which changes the rounding.
-        with torch.autocast(labels.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False):
-            logits, information = self(views, noise)
-        error = functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-        information = information * len(labels)
-        (error + self.beta * information).backward()
-        return torch.stack([error.detach().double(), information.detach().double()])
+        scores = output.parts if self.fitted.calibrates and output.parts is not None else output.logits[None]
+        error = functional.binary_cross_entropy_with_logits(scores, labels.expand_as(scores), reduction="sum")
+        information = output.information * len(labels)
+        terms = torch.stack([error.detach().double() / len(scores), information.detach().double()])
+        return error + self.beta * information, terms
+
+    def add_gradient(self, views: Sequence[View], labels: Tensor, noise: torch.Generator, *, bf16: bool) -> Tensor:
+        """Add the gradient of a batch's ``losses`` to ``.grad``, and return the recorded terms."""
+        with autocast(labels, bf16=bf16):
+            output = self(views, noise)
+        loss, terms = self.losses(output, labels)
+        torch.autograd.backward(loss)
+        return terms
+
+
+def autocast(values: Tensor, *, bf16: bool) -> torch.autocast:
+    """Return the context of a forward pass in training, on the device of ``values``."""
+    # Threads share autocast's cache of cast weights and clear it under each other, which changes the rounding.
+    return torch.autocast(values.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
+
+
+def _calibrated(model: Model, given: object, output: Output) -> Output:
+    parts = output.logits[None] if output.parts is None else output.parts
+    return Output(model.fitted.score(parts), output.information, parts)
 
 
 class MaskedModel(Model):

@@ -55,7 +55,7 @@ class Linear(MaskedModel):
         sizes = functional.normalize(self.weight.abs(), p=torch.inf, dim=0)
         return [part.expand_as(edges) for (edges,), part in zip(views, sizes.split(self.edges), strict=True)]
 
-    def decay(self, parameter: str, subjects: int) -> float:
+    def decay(self, parameter: str, subjects: float) -> float:
         return len(self.weight) / (self.settings.prior_variance * subjects) if parameter == "weight" else 0.0
 
     def products(self, views: Sequence[View]) -> Products:
@@ -63,13 +63,14 @@ class Linear(MaskedModel):
         return lambda weights: [part @ edges.T for (edges,), part in zip(views, weights, strict=True)]
 
     def contributions(
-        self, states: Tensor, products: Products, labels: Tensor, members: Tensor, sizes: Sequence[int]
+        self, states: Tensor, products: Products, labels: Tensor, members: Tensor, sizes: Sequence[float]
     ) -> Tensor:
         """Return ``training.local.contribution``'s gradient pass for many jobs' weights [J, P] in two products.
 
-        ``members`` [J, n] flags whom each job trains on. It is in float32 whatever the hardware, because the solver
-        needs exact gradients.
+        ``members`` [J, n] flags whom each job trains on, and ``sizes`` are the jobs' subjects over their strengths.
+        It is in float32 whatever the hardware, because the solver needs exact gradients.
         """
+        states = states[:, : len(self.weight) + 1]
         weights = [part.detach().requires_grad_() for part in states[:, :-1].split(self.edges, dim=1)]
         logits = sum(products(weights), states[:, -1:])
         signs = 1 - 2 * labels

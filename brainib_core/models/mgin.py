@@ -72,6 +72,9 @@ class MGIN(Network):
         return values_and_sizes(features, self.regions[index])
 
     def without_graph(self, views: Sequence[View]) -> Tensor:
+        return self.fitted.score(self._readout(views)[None])
+
+    def _readout(self, views: Sequence[View]) -> Tensor:
         logits = self.intercept.expand(len(views[0][0]))
         for view, *weights in zip(views, self.values, self.sizes, strict=False):
             scaled = [part * scale for part, scale in zip(weights, self.scales, strict=True)]
@@ -80,7 +83,7 @@ class MGIN(Network):
         return logits
 
     def classify(self, views: Sequence[Graphs], noise: torch.Generator | None) -> Tensor:
-        return self.without_graph(views) + self.settings.graph_weight * super().classify(views, noise)
+        return self._readout(views) + self.settings.graph_weight * super().classify(views, noise)
 
     def decay(self, parameter: str, subjects: int) -> float:
         if parameter == "intercept":

@@ -15,7 +15,9 @@ from brainib_core.models.network import Network
 from brainib_core.models.paper import PaperBrainIB
 from brainib_core.models.settings import (
     ENTRY_POINTS,
+    NO_EXTRAS,
     BrainIBSettings,
+    Extras,
     LinearSettings,
     MGINPaperSettings,
     MGINSettings,
@@ -28,8 +30,14 @@ from brainib_core.models.settings import (
 from brainib_core.training.flat import FlatModel
 
 
-def build_model(settings: ModelSettings, regions: Sequence[int]) -> Model:
+def build_model(settings: ModelSettings, regions: Sequence[int], extras: Extras = NO_EXTRAS) -> Model:
     """Build the model for views with these numbers of regions."""
+    model = _bare_model(settings, regions)
+    model.extend(extras)
+    return model
+
+
+def _bare_model(settings: ModelSettings, regions: Sequence[int]) -> Model:
     match settings:
         case BrainIBSettings():
             return BrainIB(settings, regions)
@@ -60,15 +68,17 @@ def _own_model(settings: OwnSettings, regions: Sequence[int]) -> Model:
     return model
 
 
-def initial_state(settings: ModelSettings, regions: Sequence[int], seed: int) -> torch.Tensor:
+def initial_state(
+    settings: ModelSettings, regions: Sequence[int], seed: int, extras: Extras = NO_EXTRAS
+) -> torch.Tensor:
     """Return the flat state of a model with random weights."""
-    model = build_model(settings, regions)
+    model = build_model(settings, regions, extras)
     model.initialize(torch.Generator().manual_seed(seed))
     return FlatModel(model).state
 
 
-def state_size(settings: ModelSettings, regions: Sequence[int]) -> int:
+def state_size(settings: ModelSettings, regions: Sequence[int], extras: Extras = NO_EXTRAS) -> int:
     """Return the number of values in the model's parameters and buffers, without allocating them."""
     with torch.device("meta"):
-        model = build_model(settings, regions)
+        model = build_model(settings, regions, extras)
     return sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))

@@ -6,7 +6,7 @@ metadata when it validates a study.
 
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 Pooling = Literal["second-order", "sum", "mean", "max"]
 Readout = Literal["flatten", "sum"]
@@ -66,6 +66,21 @@ class BrainIBSettings(_Settings):
     prior_variance: float = _setting(2.0, gt=0)
     graph_decay: float = _setting(20.0, ge=0)
     graph_weight: float = _setting(8.0, ge=0)
+    size_variance: float = _setting(2.0, ge=0)
+    modules: int = _setting(8, ge=0, le=256)
+    mask: bool = True
+    linear_readout: bool = True
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The terms of the score. All but the readout are the graph branch."""
+        graph = {"sizes": self.size_variance, "modules": self.modules, "messages": True}
+        present = {"readout": self.linear_readout} | (graph if self.graph_weight else {})
+        return tuple(name for name, setting in present.items() if setting)
+
+    def __post_init__(self) -> None:
+        if not self.parts:
+            raise ValueError("without the linear readout, graph_weight must be above 0")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +160,26 @@ ENTRY_POINTS = "brainib.models"
 BOX_COX_POWERS = 16
 BOX_COX_TERMS = 2 + 2 * BOX_COX_POWERS
 """For each feature: a count, the logarithm, and at each power the transformed value and its square."""
+
+
+class Extras(NamedTuple):
+    """The numbers of a score's parts to calibrate, and of edges with pooled moments. See ``models.fitted``."""
+
+    parts: int = 0
+    edges: int = 0
+
+    def sizes(self) -> dict[str, int]:
+        """Return the length of each vector that these add to the end of a model's state."""
+        sizes = {"gains": self.parts, "centres": self.parts, "prior": min(self.parts, 1)}
+        return {name: size for name, size in (sizes | {"mean": self.edges, "spread": self.edges}).items() if size}
+
+
+NO_EXTRAS = Extras()
+
+
+def part_names(settings: ModelSettings) -> tuple[str, ...]:
+    """Return the terms of a model's score, which the inner folds weigh."""
+    return settings.parts if isinstance(settings, BrainIBSettings) else ("model",)
 
 
 def has_own_mask(settings: ModelSettings) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from brainib_core.protocol.inner_folds import inner_jobs
 from brainib_core.protocol.requests import LOSSES, Job, Stage
 from brainib_core.protocol.study import Study
 from brainib_core.seeds import derive_seed
@@ -9,9 +10,12 @@ from brainib_core.seeds import derive_seed
 
 def stages(study: Study) -> dict[Stage, Study]:
     """Return the settings of each training that the study has, in order."""
-    found: dict[Stage, Study] = {"model": study}
+    found: dict[Stage, Study] = {"selection": study, "model": study} if study.selection.enabled else {"model": study}
     if study.explain.enabled and study.cross_validated and study.model.name != "linear":
-        found["baseline"] = Study.model_validate(dict(study) | {"model": {"name": "linear"}, "training": {}})
+        linear = {"model": {"name": "linear"}, "training": {}, "selection": {}}
+        found["baseline"] = Study.model_validate(
+            dict(study) | linear | {"features": {"regress": study.features.regress}}
+        )
     if study.explain.enabled and study.explain.splits:
         found["halves"] = study
     return found
@@ -23,6 +27,8 @@ def planned_jobs(study: Study, stage: Stage, sites: Collection[str], min_sites: 
     The model has the final job and the folds, and the baseline the first repeat's. Halves come in pairs: every
     split of the sites, then every second one again with shuffled labels.
     """
+    if stage == "selection":
+        return inner_jobs(study, sites, planned_jobs(study, "model", sites, min_sites))
     if stage == "halves":
         splits = _splits(study, sorted(sites), min_sites)
         plan = [(half, mixed) for mixed in (False, True) for split in splits[:: 1 + mixed] for half in split]

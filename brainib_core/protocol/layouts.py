@@ -6,10 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from brainib_core.connectome.combat import MOMENTS
+from brainib_core.evaluation.calibration import moment_count
 from brainib_core.evaluation.counts import BINS, SUBGROUP_FIGURES, Tally
-from brainib_core.explain.plan import CONDITIONS, COVARIATES, MEASURES, measured_regions
+from brainib_core.explain.plan import CONDITIONS, COVARIATE_SUMS, COVARIATES, MEASURES, SITE_SHARES, measured_regions
 from brainib_core.models.settings import BOX_COX_TERMS, has_box_cox, has_own_mask
 from brainib_core.protocol.census import EXCLUSION_REASONS
+from brainib_core.protocol.inner_folds import families
 from brainib_core.protocol.jobs import stages
 from brainib_core.protocol.requests import (
     LOSSES,
@@ -31,6 +34,7 @@ from brainib_core.protocol.requests import (
     Survey,
     Tabulate,
     Train,
+    Validate,
     stage_of,
 )
 from brainib_core.protocol.study import Study
@@ -56,7 +60,8 @@ class Layouts:
         if isinstance(request, Fit):
             return 0
         if isinstance(request, Probe):
-            return self._state_size + self.edges + self.state_size("baseline") * ("baseline" in self.stages)
+            baseline = self.state_size("baseline") * ("baseline" in self.stages)
+            return self._state_size + self.edges + math.prod(COVARIATE_SUMS) + baseline
         return self.state_size(stage_of(request))
 
     def shapes(self, request: Request) -> dict[str, tuple[int, ...]]:
@@ -72,10 +77,15 @@ class Layouts:
                 return {"verdicts": (3,), "pooling": (), "subjects": (2,), "ages": (2, 3), "sexes": (2, 2)}
             case Pool():
                 return {"sexes": (2, 2), "vetoes": ()}
+            case Fit() if study.features.pooled:
+                return {"terms": (jobs, MOMENTS, self.edges)}
             case Fit():
                 return {"terms": (jobs, BOX_COX_TERMS, sum(study.regions) * has_box_cox(study.model))}
             case Train():
-                return {"jobs": (jobs, LOSSES + self.job_width(request))}
+                fitted = sum(self.stages[request.stage].extras.sizes().values())
+                return {"jobs": (jobs, LOSSES + self.job_width(request) - fitted)}
+            case Validate():
+                return {"moments": (len(families(request.jobs)), moment_count(study.extras.parts))}
             case Evaluate():  # A holdout has its validation part after its test part.
                 return {"histograms": (jobs, 1 + (study.evaluate == "holdout"), 2, BINS)}
             case Measure():
@@ -86,7 +96,13 @@ class Layouts:
                 return {"importance": (jobs, self.edges)}
             case Survey():
                 names = ("importance", "push", "untrained", *["mask"] * own_mask, "connectivity", "observed")
-                return dict.fromkeys(names, edges)
+                kinds = len(SITE_SHARES)
+                return dict.fromkeys(names, edges) | {
+                    "complete": edges,  # Whether everyone has the edge.
+                    "site_means": (kinds - 1, *edges),
+                    "site_score": (),
+                    "site_squares": (2, kinds),  # Of the means, and around them.
+                }
             case Mask():  # The last row is of those who are in no subgroup.
                 cells = (subgroups + 1, 2)
                 return {"members": cells, "connection_masks": (*cells, *edges), "edge_masks": (*cells, *edges)}
@@ -99,6 +115,8 @@ class Layouts:
                 return (subgraphs if own_mask else {}) | {
                     "effects": (3, self.edges),
                     "adjusted": (len(COVARIATES) + 1,),  # Whether each was used, then whether any edge was tested.
+                    "covariates": COVARIATE_SUMS,
+                    "predictors": (len(COVARIATES),),  # Whether each is among those sums.
                 }
             case Probe():
                 return dict.fromkeys(("auc", "correct", "variance"), (len(CONDITIONS),))

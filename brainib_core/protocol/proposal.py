@@ -63,6 +63,8 @@ class Proposal(Strict):
         """The least number of sites whose values are in a sum."""
         # A fold can hold a small site out whole, too.
         training = max(len(self.roster) - (self.study.evaluate != "none"), 1)
+        if self.study.selection.enabled:
+            training = min([training, *(len(job.half) for job in self.jobs("selection") if job.half)])
         return min(training, self.min_sites) if self.study.explain.enabled else training
 
     def jobs(self, stage: Stage) -> list[Job]:

@@ -10,14 +10,15 @@ from pydantic import Field, TypeAdapter
 
 from brainib_core.protocol.strict import Strict, unwritten
 
-Stage = Literal["model", "baseline", "halves"]
-"""A study trains its model, then for the explanations the linear baseline and its model on halves of the sites."""
+Stage = Literal["selection", "model", "baseline", "halves"]
+"""A study trains its inner folds and its model; then, to explain it, the linear baseline and halves of the sites."""
 
 
 class Job(Strict):
     """One model under training. It uses every site but ``held_out``, or else those in ``half``.
 
     With a ``fold``, each site holds that part of its own subjects out. ``subjects`` counts whole sites all the same.
+    An inner fold also leaves out the groups in ``inner``. ``strength`` multiplies the model's penalties.
     """
 
     held_out: str | None
@@ -26,6 +27,8 @@ class Job(Strict):
     shuffled: bool = False
     fold: int | None = unwritten(None, ge=1)
     repeat: int = unwritten(1, ge=1)
+    inner: tuple[int, ...] = unwritten(())
+    strength: float = unwritten(1.0, gt=0)
 
     def uses(self, site: str) -> bool:
         """Say whether the job trains on a site."""
@@ -39,6 +42,8 @@ class Job(Strict):
     @property
     def name(self) -> str:
         """The name that seeds the job's random streams and keys its checkpoint."""
+        if self.inner:
+            return f"inner {self.inner} of {self.without or self.repeat} at {self.strength}"
         if self.half:
             return f"{'shuffled' if self.shuffled else 'only'} {self.half}"
         return "all" if self.without is None else f"without {self.without}"
@@ -75,7 +80,7 @@ class Pool(_Request):
 
 
 class Fit(_Request):
-    """Ask for the terms of the Box-Cox likelihood, from each job's training subjects. It has no weights. Summed."""
+    """Ask each job's training subjects for the Box-Cox terms, or each edge's moments. It has no weights. Summed."""
 
     kind: Literal["fit"] = "fit"
     stage: Stage = "model"
@@ -109,7 +114,7 @@ class Rank(_Request):
 
 
 class Survey(_Request):
-    """Ask for what explains the site's subjects without a label: each edge's importance, mask and mean. Summed."""
+    """Ask for what explains the site's subjects without a label: importances, masks and site effects. Summed."""
 
     kind: Literal["survey"] = "survey"
 
@@ -120,8 +125,15 @@ class ByClass(_Request):
     counted: bool
 
 
+class Validate(ByClass):
+    """Ask for each class's moments of the inner folds' scores, from the subjects whom they leave out. Summed."""
+
+    kind: Literal["validate"] = "validate"
+    round: int = Field(ge=1)
+
+
 class Compare(ByClass):
-    """Ask for each class's mean subgraph and its topology, and each edge's adjusted effect. Summed."""
+    """Ask for each class's mean subgraph and its topology, each edge's adjusted effect, and the covariates'. Summed."""
 
     kind: Literal["compare"] = "compare"
 
@@ -141,7 +153,7 @@ class Mask(ByClass):
 class Probe(ByClass):
     """Ask how well the site's folds score it with edges or parts removed. Summed.
 
-    Each fold's weights are followed by its ranking of the edges, and by the baseline's weights.
+    Each fold's weights are followed by its ranking of the edges, the covariates' sums, and the baseline's weights.
     """
 
     kind: Literal["probe"] = "probe"
@@ -151,7 +163,7 @@ Scoring = Evaluate | Measure | Stratify
 Explaining = Survey | Compare | Mask | Probe
 Counting = Account | Tabulate | Pool
 PerSite = Describe | Account | Tabulate | Measure
-Request = Describe | Counting | Fit | Train | Rank | Scoring | Explaining
+Request = Describe | Counting | Fit | Train | Validate | Rank | Scoring | Explaining
 REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="kind")])
 
 
@@ -190,9 +202,11 @@ MAX_MESSAGE_BYTES = 256_000_000
 
 def stage_of(request: Request) -> Stage:
     """Return the stage whose jobs a request carries."""
+    if isinstance(request, Validate):
+        return "selection"
     return request.stage if isinstance(request, Fit | Train | Rank) else "model"
 
 
 def topic(request: Request) -> str:
     """Return the request's name in logs and reports."""
-    return request.kind if stage_of(request) == "model" else f"{request.kind}_{stage_of(request)}"
+    return request.kind if getattr(request, "stage", "model") == "model" else f"{request.kind}_{stage_of(request)}"

@@ -3,13 +3,14 @@
 import hashlib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, Tag, model_validator
+from pydantic import Discriminator, Field, SerializerFunctionWrapHandler, Tag, model_serializer, model_validator
 
 from brainib_core.connectome.connectivity import edge_count
-from brainib_core.documents import overlay
+from brainib_core.documents import overlay, with_defaults
 from brainib_core.models.settings import (
     SETTINGS,
     BrainIBSettings,
+    Extras,
     LinearSettings,
     MGINPaperSettings,
     MGINSettings,
@@ -18,8 +19,11 @@ from brainib_core.models.settings import (
     OwnSettings,
     PaperSettings,
     has_own_mask,
+    part_names,
 )
 from brainib_core.protocol.denoising import Denoising
+from brainib_core.protocol.features import Features
+from brainib_core.protocol.migration import as_version_1, from_version_1
 from brainib_core.protocol.strict import Strict, unwritten
 from brainib_core.protocol.subgroups import Subgroups
 
@@ -82,12 +86,13 @@ class Training(Strict):
 def training_defaults(model: str, edges: int, given: dict[str, Any]) -> dict[str, Any]:
     """Complete the training settings with values that suit the model, its size and the settings given."""
     # The strategy, the rounds, and the learning rates for local Adam, server Adam and plain descent.
-    tuned = model in ("brainib", "mgin")
     strategy, rounds, local, adam, descent = {
+        "brainib": ("fedadam", 24, 0.01, 0.03, 0.1),
+        "mgin": ("fedadam", 40, 0.01, 0.03, 0.1),
         "brainib-paper": ("fedavg", 300, 1e-3, 1e-3, 1e-3),
         "mgin-paper": ("fedadam", 3_000, 1e-5, 1e-5, 1e-5),
         **dict.fromkeys(("linear", "svm"), ("lbfgs", 200, 0.02 / edges**0.5, 0.05 / edges**0.5, 4 / edges)),
-    }.get(model, ("fedadam", 40, 0.01, 0.03, 0.1) if tuned else ("fedadam", 40, 1e-3, 0.01, 0.01))
+    }.get(model, ("fedadam", 40, 1e-3, 0.01, 0.01))
     strategy = given.get("strategy", strategy)
     adaptive, averaging = strategy == "fedadam", strategy in ("fedavg", "fedprox")
     epochs = given.get("local_epochs", int(averaging))
@@ -100,9 +105,27 @@ def training_defaults(model: str, edges: int, given: dict[str, Any]) -> dict[str
         "learning_rate": local,
         "server_learning_rate": adam if adaptive else descent if averaging and not epochs else 1.0,
         "schedule": "cosine" if adaptive and model != "mgin-paper" else "constant",
-        "adaptivity": "tensor" if tuned else "weight",
+        "adaptivity": "tensor" if model in ("brainib", "mgin") else "weight",
         "proximal": 0.01 if strategy == "fedprox" else 0.0,
     } | given
+
+
+class Selection(Strict):
+    """Whether inner folds choose among these ``strengths`` of the penalties and the rounds, and calibrate the score."""
+
+    enabled: bool = False
+    strengths: tuple[Annotated[float, Field(ge=1e-3, le=1e3)], ...] = Field(
+        default=(1.0, 4.0), min_length=1, max_length=8
+    )
+
+    @model_validator(mode="after")
+    def _differ(self) -> Self:
+        if len(set(self.strengths)) < len(self.strengths):
+            raise ValueError("strengths has a value twice")
+        return self
+
+
+_BRAINIB_DEFAULTS: dict[str, dict[str, Any]] = {"features": {"connectivity": "root"}, "selection": {"enabled": True}}
 
 
 class Protocol(Strict):
@@ -168,7 +191,7 @@ _Model = Annotated[
 class Recipe(Strict):
     """The parts of a study that do not depend on the data, and so can be checked before any is read."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     seed: int = Field(default=0, ge=0, lt=2**63)
     evaluate: Literal["loso", "kfold", "holdout", "none"] = "loso"
     folds: Folds = unwritten(Folds())
@@ -176,8 +199,10 @@ class Recipe(Strict):
     min_group: int = Field(default=5, ge=2)
     denoising: Denoising = unwritten(Denoising())
     graphs: Graphs = Graphs()
+    features: Features = Features()
     model: _Model
     training: Training
+    selection: Selection = Selection()
     protocol: Protocol = Protocol()
     explain: Explain = Explain()
 
@@ -186,9 +211,12 @@ class Recipe(Strict):
     def _fill_defaults(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
+        if given.get("version") == 1:
+            given = from_version_1(given)
         model, training = given.get("model", {}), given.get("training", {})
         if isinstance(model, dict):
             model = {"name": BrainIBSettings.name} | model
+            given = with_defaults(given, _BRAINIB_DEFAULTS) if model["name"] == BrainIBSettings.name else given
         if isinstance(training, dict):
             name = model["name"] if isinstance(model, dict) else getattr(model, "name", "")
             views = given.get("views")  # Unknown, or not yet checked, until the data have been read.
@@ -199,12 +227,18 @@ class Recipe(Strict):
             given = given | {"explain": overlay({"gnnexplainer": TABLE_6}, explain)}
         return given | {"model": model, "training": training}
 
+    @model_serializer(mode="wrap")
+    def _as_first_stored(self, write: SerializerFunctionWrapHandler) -> Any:
+        return as_version_1(write(self)) if self.version == 1 else write(self)
+
     @model_validator(mode="after")
     def _solver_suits_model(self) -> Self:
         if self.training.strategy == "lbfgs" and not isinstance(self.model, LinearSettings):
             raise ValueError("lbfgs suits the linear models only: choose fedadam, fedavg or fedprox")
         if self.model.name == "svm" and self.training.local_epochs:
             raise ValueError("svm takes single gradient passes: set training.local_epochs to 0")
+        if self.features.pooled and not self.model.standardize:
+            raise ValueError(f"features.harmonize = {self.features.harmonize!r} needs model.standardize = true")
         if self.evaluate == "holdout" and self.folds.count < 3:
             raise ValueError("a holdout takes one fold to test and one to validate, so folds.count is 3 or more")
         return self
@@ -248,6 +282,11 @@ class Study(Recipe):
     def regions(self) -> list[int]:
         """The number of regions in each view."""
         return [view.regions for view in self.views]
+
+    @property
+    def extras(self) -> Extras:
+        """What the coordinator fits for each job, beside its weights."""
+        return Extras(len(part_names(self.model)) * self.selection.enabled, sum(self.edges) * self.features.pooled)
 
     @property
     def stored_views(self) -> list[int]:

@@ -7,7 +7,7 @@ from brainib_core.models.base import Model
 
 
 class FlatModel:
-    """A model whose tensors are windows on one vector: the parameters first, then the buffers.
+    """A model whose tensors are windows on one vector: the parameters, the buffers, then what was fitted before.
 
     Loading a job's weights, clearing the gradient and an optimiser's step are then one operation each.
     """
@@ -15,11 +15,13 @@ class FlatModel:
     def __init__(self, model: Model) -> None:
         self.model = model
         parameters = dict(model.named_parameters())
-        self._tensors: dict[str, Tensor] = {**parameters, **dict(model.named_buffers())}
+        fitted = dict(model.fitted.named_buffers("fitted"))
+        buffers = {name: buffer for name, buffer in model.named_buffers() if name not in fitted}
+        self._tensors: dict[str, Tensor] = {**parameters, **buffers, **fitted}
         self._sizes = [tensor.numel() for tensor in self._tensors.values()]
         self.state = torch.cat([tensor.detach().flatten() for tensor in self._tensors.values()])
         self.parameters = self.state[: sum(self._sizes[: len(parameters)])]
-        self.buffers = self.state[len(self.parameters) :]
+        self.buffers = self.state[len(self.parameters) : sum(self._sizes[: len(parameters) + len(buffers)])]
         self.gradient = torch.zeros_like(self.parameters)
         for tensor, window in zip(self._tensors.values(), self.state.split(self._sizes), strict=True):
             tensor.data = window.view_as(tensor)

@@ -59,14 +59,13 @@ class LocalWork:
     bf16: bool
 
 
-def contribution(flat: FlatModel, subjects: Subjects, job_size: int, work: LocalWork, noise: torch.Generator) -> Tensor:
+def contribution(flat: FlatModel, subjects: Subjects, decay: Tensor, work: LocalWork, noise: torch.Generator) -> Tensor:
     """Return a job's means over these subjects, starting from the weights in ``flat``.
 
     The vector holds the cross-entropy, the information term and the L2 penalty; a direction for the parameters
-    (the gradient, or the start minus the end of local training); and the buffers. ``job_size`` is the number of
-    subjects at all the job's sites, on which the penalty depends.
+    (the gradient, or the start minus the end of local training); and the buffers. ``decay`` has each parameter's
+    L2 coefficient.
     """
-    decay = flat.decay(job_size)
     shrink = decay * flat.parameters
     penalty = (shrink * flat.parameters).sum(0, keepdim=True, dtype=torch.float64) / 2
     count = max(len(subjects), 1)
@@ -113,5 +112,11 @@ def _train(
 
 @torch.no_grad()
 def score(flat: FlatModel, subjects: Subjects) -> Tensor:
-    """Return each subject's log-odds. Always in float32: bf16's rounding would tie scores."""
+    """Return each subject's score. Always in float32: bf16's rounding would tie scores."""
     return torch.cat([flat.model(batch.views).logits for batch in subjects.batches(SCORING_BATCH)])
+
+
+@torch.no_grad()
+def score_parts(flat: FlatModel, subjects: Subjects) -> Tensor:
+    """Return the terms of a calibrated model's scores, as they were before: [parts, subjects]."""
+    return torch.cat([flat.model(batch.views).parts for batch in subjects.batches(SCORING_BATCH)], dim=1)

@@ -1,4 +1,4 @@
-"""Dividing a cohort into the blocks that k-fold moves whole, and into the study's subgroups.
+"""Dividing a cohort into the blocks that folds move whole, and into the study's subgroups.
 
 The coordinator can solve many folds' sums for each block's own, and subtract those from the sums by class and by
 subgroup. So every group that these cut out of a block has ``min_group`` people, for every edge, or is empty.
@@ -16,6 +16,7 @@ from brainib_client.cohort import Cohort
 from brainib_client.covariates import quantity
 from brainib_client.gate import describe_cohort
 from brainib_client.table import value_key
+from brainib_core.protocol.inner_folds import needs_blocks
 from brainib_core.protocol.requests import Classes
 from brainib_core.protocol.study import Study
 
@@ -30,12 +31,14 @@ class Earlier(NamedTuple):
     cells: Sequence[Hashable] = ()
 
 
-def divided(cohort: Cohort, study: Study, secret: Callable[[str], str], earlier: Earlier | None = None) -> Cohort:
-    """Give each subject a block (-1 without k-fold) and a subgroup. ``secret`` turns an ID into a key to sort by."""
-    if not ((study.in_blocks or study.subgroups) and len(cohort.rows)):
+def divided(
+    cohort: Cohort, study: Study, sites: int, secret: Callable[[str], str], earlier: Earlier | None = None
+) -> Cohort:
+    """Give each subject a block (-1 if jobs use whole sites) and a subgroup. ``secret`` makes an ID a sort key."""
+    if not ((needs_blocks(study, sites) or study.subgroups) and len(cohort.rows)):
         return cohort
     declared, blocks = declared_subgroups(cohort, study), np.full(len(cohort.rows), -1)
-    if study.in_blocks:
+    if needs_blocks(study, sites):
         keys = [secret(cohort.store.manifest.subjects[row].id) for row in cohort.rows]
         packed = _Packer(cohort, study.min_group, earlier or Earlier()).pack(keys, declared)
         for number, rows in enumerate(sorted(packed, key=lambda rows: min(keys[row] for row in rows))):

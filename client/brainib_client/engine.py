@@ -42,9 +42,10 @@ class Engine:
 
     def model(self, weights: NDArray[np.float32] | None = None, study: Study | None = None) -> FlatModel:
         """Return the calling thread's copy of the model, or of a stage's, holding ``weights`` if given."""
-        settings = (study or self._study).model
+        study = study or self._study
+        settings = study.model
         if not hasattr(self._local, settings.name):
-            model = build_model(settings, self._study.regions)
+            model = build_model(settings, study.regions, study.extras)
             setattr(self._local, settings.name, FlatModel(model.to(self.hardware.device)))
         flat: FlatModel = getattr(self._local, settings.name)
         if weights is not None:

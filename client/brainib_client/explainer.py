@@ -1,6 +1,7 @@
 """A site's part of the explanations. Each reply is means over the site's subjects, times the site's size."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
@@ -14,10 +15,11 @@ from brainib_client.inputs import Edges, Scans
 from brainib_client.learner import Learner, finite_scores
 from brainib_core.connectome.connectivity import fit_scaling, standardize
 from brainib_core.explain import attribution
+from brainib_core.explain.confounds import covariate_sums, predictors, site_sums, slopes_without
 from brainib_core.explain.effects import effect_sums, usable_covariates
 from brainib_core.explain.fidelity import kept_edges, probe_sums, score_keeping, with_added_edges
 from brainib_core.explain.perturbation import added_edges
-from brainib_core.explain.plan import CONDITIONS, MEASURES, measured_regions
+from brainib_core.explain.plan import CONDITIONS, COVARIATE_SUMS, COVARIATES, MEASURES, measured_regions
 from brainib_core.explain.topology import graphs_at_once, measure_areas
 from brainib_core.models.base import Model
 from brainib_core.models.registry import initial_state
@@ -39,15 +41,12 @@ class Explainer:
     subjects out: each explains those whom it holds out.
     """
 
-    def __init__(
-        self, study: Study, engine: Engine, learners: Mapping[Stage, Learner], covariates: NDArray[np.float64]
-    ) -> None:
+    def __init__(self, study: Study, engine: Engine, learners: Mapping[Stage, Learner]) -> None:
         self._study = study
         self._engine = engine
         self._learners = learners
         self._learner = learners["model"]
         self._group = self._learner.trained
-        self._covariates = covariates
         self._size = len(self._learner.everyone.labels)
 
     def survey(self, jobs: Sequence[Job], weights: Weights) -> Parts:
@@ -60,7 +59,7 @@ class Explainer:
         untrained = attribution.importance(self._each_subject(jobs, weights, added, untrained=True))
         own = self._each_subject(jobs, weights, added)
         # As the model reads them: signs from other values would show, beside the importance, what covers a gap.
-        standardized = torch.from_numpy(standardize(np.concatenate(learner.trained_edges, axis=1)))
+        standardized = torch.from_numpy(standardize(np.concatenate(learner.trained_features, axis=1)))
         parts: dict[str, NDArray[np.generic]] = {
             "importance": attribution.importance(own).numpy(),
             "push": attribution.push(own, standardized).numpy(),
@@ -73,7 +72,24 @@ class Explainer:
                 jobs, weights, lambda job, model, rows: attribution.masks(model, learner.trainees(job, model, rows))
             )
             parts["mask"] = masks.mean(dim=0, dtype=torch.float64).numpy()
+        parts |= self._site_effects(jobs, weights)
         return {name: means.astype(np.float64) * self._size for name, means in parts.items()}
+
+    def _site_effects(self, jobs: Sequence[Job], weights: Weights) -> dict[str, NDArray[np.float64]]:
+        learner = self._learner
+
+        def read(job: Job, model: Model, rows: NDArray[np.intp]) -> Tensor:
+            views, scalings = [edges[rows] for edges in learner.observed], learner.scalings(job, model, training=True)
+            scaled = [scaling.apply(edges) for scaling, edges in zip(scalings, views, strict=False)] or views
+            return torch.from_numpy(np.concatenate(scaled, axis=1))
+
+        def scores(job: Job, model: Model, rows: NDArray[np.intp]) -> Tensor:
+            with torch.no_grad():
+                batches = learner.trainees(job, model, rows).batches(SCORING_BATCH)
+                return torch.cat([model(batch.views).logits for batch in batches])[:, None]
+
+        features, own = self._each_subject(jobs, weights, read), self._each_subject(jobs, weights, scores, width=1)
+        return site_sums(np.concatenate(self._group.edges, axis=1), features.numpy(), finite_scores(own))
 
     def compare(self, jobs: Sequence[Job], weights: Weights) -> Parts:
         """Return what is told by class. Both classes weigh as the whole site, so their sizes stay here."""
@@ -81,11 +97,12 @@ class Explainer:
         edges = np.concatenate(self._group.edges, axis=1)
         # Where few of a class have an edge, that class's mean would be theirs.
         shown = np.all([self._group.shared_by(members) >= least for members in (~labels, labels)], axis=0)
-        covariates = usable_covariates(self._covariates, least)
+        covariates = usable_covariates(self._group.covariates, least)
         tensors = torch.from_numpy(edges), torch.from_numpy(labels), torch.from_numpy(covariates)
         (effects,) = self._engine.run(lambda given: effect_sums(*given, least), [tensors])
         effects *= torch.from_numpy(shown)
         parts = {"effects": effects, "adjusted": np.append(covariates.any(axis=0), True) * bool(effects.any())}
+        parts |= {"covariates": covariate_sums(self._predictors, labels), "predictors": self._predictors.any(axis=0)}
         if not has_own_mask(self._study.model):
             return parts
         scaling = fit_scaling(edges)
@@ -120,7 +137,11 @@ class Explainer:
 
     def _probed(self, job: Job, values: Weights, perturbed: Scans) -> NDArray[np.float32]:
         study, learner = self._study, self._learner
-        weights, ranking, baseline = np.split(values, np.cumsum([len(self._untrained), sum(study.edges)]))
+        widths = len(self._untrained), sum(study.edges), math.prod(COVARIATE_SUMS)
+        weights, ranking, totals, baseline = np.split(values, np.cumsum(widths))
+        rows = learner.split.held_out(job, self._group.blocks)
+        covariates = self._predictors[rows]
+        slopes = slopes_without(totals.reshape(COVARIATE_SUMS), self._predictors, self._group.labels, rows)
         (subjects,) = self._engine.run(
             lambda own: learner.scored(job, learner.model(own).model).take(slice(None)), [weights]
         )
@@ -131,6 +152,10 @@ class Explainer:
             match condition.name:
                 case "keep" | "remove" | "random":
                     return score_keeping(flat.model, subjects, kept_edges(condition, ranking, study.seed), study.edges)
+                case "covariates":
+                    return torch.from_numpy(covariates @ slopes).to(subjects.labels)
+                case name if name in COVARIATES:
+                    return torch.from_numpy(covariates[:, COVARIATES.index(name)]).to(subjects.labels)
                 case "no_graph":
                     return torch.cat([flat.model.without_graph(part.views) for part in subjects.batches(SCORING_BATCH)])
                 case "perturbed":
@@ -149,10 +174,11 @@ class Explainer:
         compute: Callable[[Job, Model, NDArray[np.intp]], Tensor],
         *,
         untrained: bool = False,
+        width: int | None = None,
     ) -> Tensor:
         """Return [subjects, edges] in the group's order, each row from the job that explains that subject."""
         shares = [self._learner.split.held_out(job, self._group.blocks) for job in jobs]
-        found = torch.empty(len(self._group.labels), sum(self._study.edges))
+        found = torch.empty(len(self._group.labels), width or sum(self._study.edges))
 
         def run_job(at: int) -> None:
             found[shares[at]] = compute(jobs[at], self._model(weights[at], untrained=untrained).model, shares[at]).cpu()
@@ -162,19 +188,28 @@ class Explainer:
 
     def _model(self, weights: Weights, *, untrained: bool) -> FlatModel:
         flat = self._learner.model(self._untrained if untrained else weights)
-        if untrained and has_box_cox(self._study.model):  # The transform is the input's, not the model's.
-            flat.buffers.copy_(torch.tensor(weights[len(flat.parameters) :]))
+        if untrained:  # What was fitted before training, such as the Box-Cox transform, is not the model's.
+            learnt = len(flat.parameters) + len(flat.buffers) * (not has_box_cox(self._study.model))
+            flat.state[learnt:] = torch.tensor(weights[learnt:])
         return flat
 
     @cached_property
     def _untrained(self) -> Weights:
         study = self._study
-        return initial_state(study.model, study.regions, derive_seed(study.seed, "untrained")).numpy()
+        return initial_state(study.model, study.regions, derive_seed(study.seed, "untrained"), study.extras).numpy()
 
     def _perturbed(self) -> tuple[Edges, Scans]:
         study, views = self._study, enumerate(self._group.edges)
         edges = [with_added_edges(edges, added_edges(study, view), study.graphs.density) for view, edges in views]
-        return edges, self._engine.run(lambda own: Scans(self._engine, study, own, self._group.labels), [edges])[0]
+
+        def scans(own: Edges) -> Scans:
+            return Scans(self._engine, study, own, self._learner.features_of(own), self._group.labels)
+
+        return edges, self._engine.run(scans, [edges])[0]
+
+    @cached_property
+    def _predictors(self) -> NDArray[np.float64]:
+        return predictors(self._group.covariates, self._group.labels, self._group.families, self._study.min_group)
 
     def _topology(self, subgraphs: Tensor) -> Tensor:
         study, device = self._study, self._engine.hardware.device

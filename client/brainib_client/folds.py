@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from brainib_client.cohort import Cohort
-from brainib_core.protocol.requests import Job
+from brainib_client.gate import describe_cohort
+from brainib_core.protocol.inner_folds import BLOCK_FOLDS, division, fold_group, site_groups
+from brainib_core.protocol.requests import Classes, Job
 from brainib_core.protocol.study import Study
 from brainib_core.seeds import derive_seed
 
@@ -18,15 +20,24 @@ class Split:
     def __init__(self, site: str, sites: Sequence[str], study: Study, cohort: Cohort) -> None:
         self._parts = 2 if study.evaluate == "holdout" else 1
         self._folds = {
-            repeat: _deal(cohort, study, _first_fold(site, sites, study, repeat), repeat)
+            repeat: _deal(site, sites, study, cohort, study.folds.count, repeat)
             for repeat in range(1, 1 + study.folds.repeats * study.in_blocks)
         }
+        self._division, self._own_group = division(study, len(sites)), site_groups(study, sites).get(site, -1)
+        if self._division == "blocks":
+            self._inner = _deal(site, sites, study, cohort, BLOCK_FOLDS, repeat=0) - 1
+            # A site that validates nothing trains in every inner fold, and so does one that would drop out of a sum.
+            if describe_cohort(cohort, study.min_group).classes != Classes.BOTH or len(set(self._inner)) < 2:
+                self._inner[:] = -1
 
     def training(self, job: Job, blocks: NDArray[np.intp]) -> NDArray[np.intp]:
         """Return the places, among subjects in these blocks, of those whom a job trains on."""
-        if job.fold is None:
-            return np.arange(len(blocks))
-        return np.flatnonzero(~np.isin(self._folds[job.repeat][blocks] - job.fold, range(self._parts)))
+        kept = self._outside_fold(job, blocks)
+        return np.flatnonzero(kept & ~np.isin(self._groups(job, blocks), job.inner) if job.inner else kept)
+
+    def validation(self, job: Job, group: int, blocks: NDArray[np.intp]) -> NDArray[np.intp]:
+        """Return those of a group that an inner fold leaves out, less any whom its outer fold holds out."""
+        return np.flatnonzero(self._outside_fold(job, blocks) & (self._groups(job, blocks) == group))
 
     def held_out(self, job: Job, blocks: NDArray[np.intp], part: int = 0) -> NDArray[np.intp]:
         """Return those whom it is tested on, or for ``part`` 1 validated on. Without a fold that is everyone."""
@@ -34,18 +45,28 @@ class Split:
             return np.arange(len(blocks))
         return np.flatnonzero(self._folds[job.repeat][blocks] == job.fold + part)
 
+    def _outside_fold(self, job: Job, blocks: NDArray[np.intp]) -> NDArray[np.bool_]:
+        if job.fold is None:
+            return np.ones(len(blocks), bool)
+        return ~np.isin(self._folds[job.repeat][blocks] - job.fold, range(self._parts))
 
-def _first_fold(site: str, sites: Sequence[str], study: Study, repeat: int) -> int:
+    def _groups(self, job: Job, blocks: NDArray[np.intp]) -> NDArray[np.intp]:
+        if self._division == "folds":
+            return np.array([fold_group(fold) for fold in self._folds[job.repeat].tolist()], np.intp)[blocks]
+        return self._inner[blocks] if self._division == "blocks" else np.full(len(blocks), self._own_group)
+
+
+def _first_fold(site: str, sites: Sequence[str], study: Study, count: int, repeat: int) -> int:
     """Space the sites' starts evenly, so that the folds fill alike although a small site reaches only a few."""
     order = sorted(sites, key=lambda name: derive_seed(study.seed, "deal", repeat, name))
-    return order.index(site) * study.folds.count // len(sites) if site in order else 0
+    return order.index(site) * count // len(sites) if site in order else 0
 
 
-def _deal(cohort: Cohort, study: Study, start: int, repeat: int) -> NDArray[np.intp]:
+def _deal(site: str, sites: Sequence[str], study: Study, cohort: Cohort, parts: int, repeat: int) -> NDArray[np.intp]:
     """Return each block's fold, from 1. Both classes go round the folds in step, so a fold has both where it can."""
     if cohort.blocks is None or cohort.subgroups is None:
         return np.empty(0, np.intp)
-    count = cohort.blocks.max() + 1
+    count, start = cohort.blocks.max() + 1, _first_fold(site, sites, study, parts, repeat)
     hands: list[list[int]] = []
     piles = defaultdict[int, tuple[list[int], list[int]]](lambda: ([], []))
     for block in np.random.default_rng(derive_seed(study.seed, "deal", repeat)).permutation(count).tolist():
@@ -62,5 +83,5 @@ def _deal(cohort: Cohort, study: Study, start: int, repeat: int) -> NDArray[np.i
     hands += [[*spare[0][at : at + 1], *spare[1][at : at + 1]] for at in range(max(map(len, spare)))]
     folds = np.empty(count, np.intp)
     for at, hand in enumerate(hands):
-        folds[hand] = (start + at) % study.folds.count + 1
+        folds[hand] = (start + at) % parts + 1
     return folds

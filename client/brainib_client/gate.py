@@ -11,6 +11,7 @@ from brainib_client.cohort import Cohort
 from brainib_core.models.settings import has_box_cox
 from brainib_core.protocol import fixed_point
 from brainib_core.protocol.codes import Code, Refusal
+from brainib_core.protocol.inner_folds import checked_rounds, validated_together
 from brainib_core.protocol.jobs import explaining, in_chunks, planned_jobs, ranked, scoring
 from brainib_core.protocol.layouts import Layouts
 from brainib_core.protocol.requests import (
@@ -36,6 +37,7 @@ from brainib_core.protocol.requests import (
     Survey,
     Tabulate,
     Train,
+    Validate,
     stage_of,
 )
 from brainib_core.protocol.study import Study
@@ -127,10 +129,12 @@ class ReleaseGate:
                 return [[]]
             case Pool(sites=sites) if sites == tuple(sorted(set(sites) & set(self._roster.sites))):
                 return [[]] if len(sites) >= max(study.min_group, self._roster.min_sites) else []
-            case Fit() if stage != "baseline" and has_box_cox(study.model):
+            case Fit() if stage != "baseline" and (has_box_cox(study.model) or study.features.pooled):
                 return in_chunks(jobs, study, size)
             case Train() if request.round <= self.layouts.stages[stage].training.rounds:
                 return in_chunks(jobs, study, size)
+            case Validate() if request.round in checked_rounds(study):
+                return validated_together(jobs)
             case Evaluate() | Measure() | Stratify() if study.subgroups or not isinstance(request, Stratify):
                 return in_chunks(scoring(jobs, self._site), study, size)
             case Rank() if study.explain.enabled and (
@@ -147,7 +151,13 @@ class ReleaseGate:
 
     def chunk(self, request: Request) -> int:
         """Return which of those a request carries, or refuse it."""
-        jobs, chunks = [job.model_copy(update={"subjects": 1}) for job in request.jobs], self.chunks(request)
+        jobs, chunks = list(map(self._as_planned, request.jobs)), self.chunks(request)
         if jobs not in chunks:
             raise Refusal(Code.NOT_IN_STUDY)
         return chunks.index(jobs)
+
+    def _as_planned(self, job: Job) -> Job:
+        """Drop what only the coordinator knows: a job's size, and which of the study's strengths it chose."""
+        selection = self._study.selection
+        chosen = selection.enabled and not job.inner and job.strength in selection.strengths
+        return job.model_copy(update={"subjects": 1, "strength": 1.0 if chosen else job.strength})

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from brainib_client.engine import Engine
 from brainib_client.store import Store
+from brainib_core.connectome.combat import combat
 from brainib_core.connectome.connectivity import Scaling, cover_gaps, hide_rare_edges
+from brainib_core.connectome.roots import matrix_roots
 from brainib_core.models.base import Model, View
 from brainib_core.models.linear import Products
 from brainib_core.protocol.study import Study
@@ -29,6 +31,30 @@ def read_edges(store: Store, rows: NDArray[np.intp], study: Study, families: NDA
     for edges in views:
         hide_rare_edges(edges, study.min_group, families)
     return views
+
+
+def connectivity(study: Study, views: Edges) -> Edges:
+    """Return the kind of connectivity that the study's model reads. Call it on one of the engine's workers."""
+    if study.features.connectivity == "fisher-z":
+        return views
+    return [matrix_roots(edges, regions) for edges, regions in zip(views, study.regions, strict=True)]
+
+
+def harmonized(study: Study, model: Model, own: Sequence[Scaling], subjects: int) -> list[Scaling]:
+    """Return the scaling that a site applies, from its ``own`` statistics and the pooled ones in the model."""
+    if not study.features.pooled:
+        return list(own)
+    means, spreads = (
+        [part.numpy() for part in values.cpu().clone().split(study.edges)]
+        for values in (model.fitted.mean, model.fitted.spread)
+    )
+    pooled = [
+        Scaling(mean, np.where(spread > 0, spread, np.float32(np.inf)))
+        for mean, spread in zip(means, spreads, strict=True)
+    ]
+    if study.features.harmonize == "pooled":
+        return pooled
+    return [combat(ours, subjects, theirs) for ours, theirs in zip(own, pooled, strict=True)]
 
 
 def covered(views: Edges, digests: Sequence[Sequence[str]]) -> Edges:
@@ -49,11 +75,11 @@ def whole(views: Edges) -> Edges:
 
 
 class Scans:
-    """A group's edges and graphs on the device. They serve every job, however it scales them."""
+    """A group's features and graphs on the device. They serve every job, however it scales them."""
 
-    def __init__(self, engine: Engine, study: Study, views: Edges, labels: NDArray[np.bool_]) -> None:
+    def __init__(self, engine: Engine, study: Study, views: Edges, features: Edges, labels: NDArray[np.bool_]) -> None:
         model, self._device = engine.model(study=study).model, engine.hardware.device
-        self.edges = [self._on_device(edges) for edges in views]
+        self.edges = [self._on_device(edges) for edges in features]
         self.labels = self._on_device(labels).float()
         self._graphs = [
             tuple(tensor.to(self._device) for tensor in model.graph(edges, regions, study.graphs.density))
@@ -61,7 +87,7 @@ class Scans:
         ]
 
     def subjects(self, model: Model, scalings: Sequence[Scaling], rows: NDArray[np.intp] | None = None) -> Subjects:
-        """Return everyone, or these ``rows``, as ``model`` reads them. Without ``scalings`` edges stay Fisher z."""
+        """Return everyone, or these ``rows``, as ``model`` reads them. Without ``scalings`` they stay unscaled."""
         chosen = self._on_device(np.arange(len(self.labels)) if rows is None else rows)
         # An edge that says nothing where it was scaled is missing.
         scales = [
@@ -90,7 +116,7 @@ class Scans:
                 self._on_device(np.stack(part)) for part in zip(*(job[view] for job in scalings), strict=True)
             )
             scaled = weights / spread
-            return scaled @ observed.T - (scaled * mean).sum(dim=1, keepdim=True)
+            return scaled @ observed.T - (scaled * mean * self._present[view]).sum(dim=1, keepdim=True)
 
         return lambda weights: list(itertools.starmap(product, enumerate(weights)))
 
@@ -98,6 +124,11 @@ class Scans:
     def _observed(self) -> list[Tensor]:
         """Linear models train on edges that everyone has or nobody does, so 0 can stand for the latter."""
         return [edges.nan_to_num() if edges.isnan().any() else edges for edges in self.edges]
+
+    @cached_property
+    def _present(self) -> list[Tensor]:
+        """A pooled mean can exist for an edge that nobody here has."""
+        return [edges.isfinite().any(dim=0) for edges in self.edges]
 
     def _on_device(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self._device)

@@ -1,5 +1,7 @@
 """One kind of model at a site: the subjects as each job reads them, its training and its scores."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,22 +12,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from brainib_client.adjustment import regressors, without
 from brainib_client.cohort import Cohort, shuffled_labels
 from brainib_client.engine import Engine
 from brainib_client.folds import Split
-from brainib_client.inputs import Edges, Scans, covered, read_edges, whole
+from brainib_client.inputs import Edges, Scans, connectivity, covered, harmonized, read_edges, whole
+from brainib_core.connectome.combat import MOMENTS, moment_terms
 from brainib_core.connectome.connectivity import Scaling, fit_scaling, observers
+from brainib_core.evaluation.calibration import class_moments, moment_count
 from brainib_core.explain.attribution import contributions, importance
 from brainib_core.models.base import Model
 from brainib_core.models.linear import Linear
 from brainib_core.models.mgin import PaperMGIN
 from brainib_core.models.settings import BOX_COX_TERMS, LinearSettings, has_box_cox
 from brainib_core.protocol.codes import Code, Refusal
+from brainib_core.protocol.inner_folds import families
 from brainib_core.protocol.requests import LOSSES, Job, Train
 from brainib_core.protocol.study import Study
 from brainib_core.seeds import derive_seed
 from brainib_core.training.flat import FlatModel
-from brainib_core.training.local import SCORING_BATCH, LocalWork, Subjects, contribution, score
+from brainib_core.training.local import SCORING_BATCH, LocalWork, Subjects, contribution, score, score_parts
+from brainib_core.training.stacked import contributions_together, jobs_at_once
 
 _FINAL = Job(held_out=None, subjects=1)
 
@@ -43,6 +50,7 @@ class Group(NamedTuple):
     blocks: NDArray[np.intp]
     subgroups: NDArray[np.intp]
     families: NDArray[np.intp]
+    covariates: NDArray[np.float64]
 
     @classmethod
     def of(cls, cohort: Cohort, members: NDArray[np.intp], study: Study) -> Group:
@@ -52,7 +60,9 @@ class Group(NamedTuple):
         blocks, subgroups = (none if own is None else own[members] for own in (cohort.blocks, cohort.subgroups))
         secrets, families = [min(scan.digest for scan in stored[row].scans) for row in rows], cohort.families()[members]
         edges = read_edges(cohort.store, rows, study, families)
-        return cls(edges, cohort.labels[members], digests, secrets, blocks, subgroups, families)
+        return cls(
+            edges, cohort.labels[members], digests, secrets, blocks, subgroups, families, cohort.covariates()[members]
+        )
 
     def shared_by(self, members: NDArray[np.bool_]) -> NDArray[np.intp]:
         """Count, for all views' edges, the people among these members who have each."""
@@ -72,24 +82,35 @@ class Learner:
     def __init__(self, site: str, study: Study, engine: Engine, split: Split, everyone: Group, trained: Group) -> None:
         self.split, self.everyone, self.trained = split, everyone, trained
         self._site, self._study, self._engine = site, study, engine
-        self.trained_edges = trained.edges
+        # Scoring may use every covariate. Training uses those that single nobody out, which depends on the labels.
+        self._regressors = regressors(study, everyone.covariates)
+        self.adjusted = regressors(study, trained.covariates, (trained.labels, trained.blocks))
+        self.features = self.features_of(everyone.edges)
+        same = trained is everyone and np.array_equal(self._regressors, self.adjusted)
+        self.observed = self.features if same else without(connectivity(study, trained.edges), self.adjusted)
+        self.trained_features = self.observed
         # A linear model's sums can span the connectomes, and zeros at a region would mark a subject in that span.
         # Every linear study covers them, or the difference between two studies would be that subject.
         if isinstance(study.model, LinearSettings) and any(np.isnan(edges).any() for edges in trained.edges):
             # Without the site's secret scales, a sum of observed values less that span would be the cover itself.
-            cover = study.model.standardize
-            self.trained_edges = covered(trained.edges, trained.digests) if cover else whole(trained.edges)
-        scored = Scans(engine, study, everyone.edges, everyone.labels)
-        same = self.trained_edges is everyone.edges
-        self._scans = scored, scored if same else Scans(engine, study, self.trained_edges, trained.labels)
-        self._fitted: dict[tuple[str, bool], list[Scaling]] = {}
+            cover = study.model.standardize and not study.features.pooled
+            self.trained_features = covered(self.observed, trained.digests) if cover else whole(self.observed)
+        scored = Scans(engine, study, everyone.edges, self.features, everyone.labels)
+        same = self.trained_features is self.features
+        self._scans = (
+            scored,
+            scored if same else Scans(engine, study, trained.edges, self.trained_features, trained.labels),
+        )
+        self._own_scalings: dict[tuple[str, bool], list[Scaling]] = {}
         self._built: list[Subjects] = []
-        if not (study.in_blocks or has_box_cox(study.model)):  # Every job reads the same features, so build them once.
+        # Where every job reads the same features, they are built once.
+        if not (study.in_blocks or has_box_cox(study.model) or study.features.pooled):
             model = self.model().model
             subjects = self.scored(_FINAL, model).take(slice(None))
             self._built = [subjects, subjects if same else self.training(_FINAL, model).take(slice(None))]
             del self._scans
         training = study.training
+        self._stackable = self.model().model.stacks and not training.local_epochs
         self.work = LocalWork(
             epochs=training.local_epochs,
             batch_size=training.batch_size,
@@ -103,6 +124,10 @@ class Learner:
         """Return the calling thread's copy of the model."""
         return self._engine.model(weights, self._study)
 
+    def features_of(self, views: Edges) -> Edges:
+        """Return everyone's unscaled features for scoring, from their Fisher z or an altered copy of it."""
+        return without(connectivity(self._study, views), self._regressors)
+
     def training(self, job: Job, model: Model) -> Subjects:
         """Return whom a job trains on, with the labels that it sees."""
         subjects = self.trainees(job, model, self.split.training(job, self.trained.blocks))
@@ -112,27 +137,32 @@ class Learner:
         """Return these rows of ``trained``, as a job reads them in training."""
         if self._built:
             return self._built[1] if len(rows) == len(self._built[1]) else self._built[1].take(torch.from_numpy(rows))
-        return self._scans[1].subjects(model, self._scalings(job, training=True), rows)
+        return self._scans[1].subjects(model, self.scalings(job, model, training=True), rows)
 
     def scored(self, job: Job, model: Model, part: int = 0, instead: Scans | None = None) -> Subjects:
         """Return whom a job holds out, or their altered scans ``instead``, scaled as the true ones are."""
         if self._built and not instead:
             return self._built[0]
         rows = self.split.held_out(job, self.everyone.blocks, part)
-        return (instead or self._scans[0]).subjects(model, self._scalings(job, training=False), rows)
+        return (instead or self._scans[0]).subjects(model, self.scalings(job, model, training=False), rows)
 
     def train(self, request: Train, weights: NDArray[np.float32]) -> NDArray[np.float64]:
         """Return each job's part of a round."""
         engine, jobs, rows = self._engine, request.jobs, self._own(request.jobs)
-        reply = np.zeros((len(weights), LOSSES + weights.shape[1]))
+        reply = np.zeros((len(weights), LOSSES + weights.shape[1] - sum(self._study.extras.sizes().values())))
 
-        def run_job(row: int) -> None:
-            job, flat = jobs[row], self.model(weights[row])
+        def run_stack(rows: list[int]) -> None:
+            job, flat = jobs[rows[0]], self.model(weights[rows[0]])
             seed = derive_seed(self._study.seed, "train", self._site, job.name, request.round)
-            noise = torch.Generator(engine.hardware.device).manual_seed(seed)
-            reply[row] = (
-                contribution(flat, self.training(job, flat.model), job.subjects, self.work, noise).cpu().numpy()
-            )
+            noise, subjects = torch.Generator(engine.hardware.device).manual_seed(seed), self.training(job, flat.model)
+            decays = [flat.decay(jobs[row].subjects) * jobs[row].strength for row in rows]
+            if len(rows) == 1:
+                reply[rows] = contribution(flat, subjects, decays[0], self.work, noise).cpu().numpy()
+            else:
+                states = torch.from_numpy(weights[rows, : len(flat.parameters)]).to(flat.state)
+                reply[rows] = (
+                    contributions_together(flat, states, subjects, torch.stack(decays), self.work, noise).cpu().numpy()
+                )
 
         def run_together(rows: list[int]) -> None:
             reply[rows] = self._linear_pass([jobs[row] for row in rows], weights[rows]).cpu().numpy()
@@ -141,16 +171,41 @@ class Learner:
             alike = ([row for row in rows if jobs[row].shuffled == shuffled] for shuffled in (False, True))
             engine.run(run_together, filter(None, alike))
         else:
-            engine.run(run_job, rows)
+            engine.run(run_stack, self._stacks(jobs, rows))
         # The site weighs as its declared size, so the reply does not tell how many were trained on.
         reply *= len(self.everyone.labels)
         return reply
 
-    def box_cox_terms(self, jobs: Sequence[Job]) -> NDArray[np.float64]:
-        """Return each job's terms over its training subjects' observed values, times the site's size.
+    def validate(self, jobs: Sequence[Job], weights: NDArray[np.float32]) -> NDArray[np.float64]:
+        """Return each family's moments of the scores. Only a group with both classes says anything of a difference."""
+        everyone, rows = self.everyone, families(jobs)
 
-        Every feature weighs alike: its own count would say how many lack a region. Call it on a worker.
-        """
+        def moments(task: tuple[int, int]) -> NDArray[np.float64]:
+            job, chosen = jobs[task[0]], self.split.validation(jobs[task[0]], task[1], everyone.blocks)
+            if job.held_out == self._site or len(set(everyone.labels[chosen].tolist())) < 2:
+                return np.zeros(moment_count(self._study.extras.parts))
+            flat = self.model(weights[task[0]])
+            if self._built:
+                subjects = self._built[0].take(torch.from_numpy(chosen))
+            else:
+                subjects = self._scans[0].subjects(flat.model, self.scalings(job, flat.model, training=False), chosen)
+            return class_moments(finite_scores(score_parts(flat, subjects)), everyone.labels[chosen])
+
+        found = np.array(self._engine.run(moments, itertools.chain(*rows)))
+        return np.asarray(found.reshape(len(rows), -1, found.shape[1]).sum(axis=1))
+
+    def fit_terms(self, jobs: Sequence[Job]) -> NDArray[np.float64]:
+        """Return each job's terms over its training subjects, times the site's size. Call it on a worker."""
+        if not self._study.features.pooled:
+            return self._box_cox_terms(jobs)
+        reply = np.zeros((len(jobs), MOMENTS, sum(self._study.edges)))
+        for row in self._own(jobs):
+            if len(chosen := self.split.training(jobs[row], self.trained.blocks)):
+                reply[row] = np.concatenate([moment_terms(edges[chosen]) for edges in whole(self.observed)], axis=1)
+        return reply * len(self.everyone.labels)
+
+    def _box_cox_terms(self, jobs: Sequence[Job]) -> NDArray[np.float64]:
+        """Every feature weighs alike: its own count would say how many lack a region."""
         reply = np.zeros((len(jobs), BOX_COX_TERMS, sum(self._study.regions)))
         for row in self._own(jobs):
             for block in np.unique(self.trained.blocks[self.split.training(jobs[row], self.trained.blocks)]).tolist():
@@ -181,20 +236,34 @@ class Learner:
         """Return the rows of the jobs that train here. The others keep their zeros."""
         return [row for row, job in enumerate(jobs) if job.uses(self._site)]
 
-    def _scalings(self, job: Job, *, training: bool) -> list[Scaling]:
+    def _stacks(self, jobs: Sequence[Job], rows: Sequence[int]) -> list[list[int]]:
+        """Group the jobs that read the very same batches, if the model can run them at once."""
+        study, alike = self._study, defaultdict(list)
+        if not self._stackable or study.features.pooled:
+            return [[row] for row in rows]
+        for row in rows:
+            alike[jobs[row].shuffled, self.split.training(jobs[row], self.trained.blocks).tobytes()].append(row)
+        size = jobs_at_once(
+            min(len(self.trained.labels), self.work.batch_size), study.regions, self._engine.hardware.device
+        )
+        return [part.tolist() for own in alike.values() for part in np.array_split(own, -(-len(own) // size))]
+
+    def scalings(self, job: Job, model: Model, *, training: bool) -> list[Scaling]:
         """Fit on the job's training part. Where it has none, the held-out subjects are scaled on their own.
 
-        Those who are not trained on stay out of the trainees' statistics, which would otherwise carry them.
+        Those who are not trained on stay out of the trainees' statistics, which would otherwise carry them. Unless
+        the study splits its sites to test them, inner folds share the whole site's.
         """
         if not self._study.model.standardize:
             return []
-        rows = self.split.training(job, self.trained.blocks)
-        own = not (training or (job.fold and len(rows)))
-        key = job.name if job.fold else "", own
-        if key not in self._fitted:
-            views = self.everyone.edges if own else (edges[rows] for edges in self.trained_edges)
-            self._fitted[key] = list(map(fit_scaling, views))
-        return self._fitted[key]
+        split = self._study.in_blocks and bool(job.fold or job.inner)
+        rows = self.split.training(job if split else _FINAL, self.trained.blocks)
+        own = not (training or (split and len(rows)))
+        key = job.model_copy(update={"strength": 1.0}).name if split else "", own
+        if key not in self._own_scalings:
+            views = self.features if own else (edges[rows] for edges in self.trained_features)
+            self._own_scalings[key] = list(map(fit_scaling, views))
+        return harmonized(self._study, model, self._own_scalings[key], len(self.everyone.labels if own else rows))
 
     def _linear_pass(self, jobs: Sequence[Job], weights: NDArray[np.float32]) -> Tensor:
         model, members = self.model().model, np.zeros((len(jobs), len(self.trained.labels)), bool)
@@ -205,9 +274,12 @@ class Learner:
         if self._built:
             products = model.products(subjects.views)
         else:
-            products = self._scans[1].products([self._scalings(job, training=True) for job in jobs])
+            scalings = [
+                self.scalings(job, self.model(own).model, training=True) for job, own in zip(jobs, weights, strict=True)
+            ]
+            products = self._scans[1].products(scalings)
         states, trains = (torch.from_numpy(array).to(subjects.labels.device) for array in (weights, members))
-        sizes = [job.subjects for job in jobs]
+        sizes = [job.subjects / job.strength for job in jobs]
         return model.contributions(states, products, subjects.labels, trains, sizes)
 
     @cached_property

@@ -1,14 +1,12 @@
 """A site's own mean and spread of each edge, frozen for one model. They use no label, and never leave the site."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from brainib_client.folder import SiteFolder
+from brainib_client.inputs import Edges, connectivity
 from brainib_core.connectome.connectivity import Scaling, fit_scaling, hide_rare_edges
 from brainib_core.files import is_present
 from brainib_core.protocol.study import Study
@@ -31,11 +29,11 @@ class Reference(NamedTuple):
     pseudonyms: set[str]
 
 
-def fit_reference(views: Sequence[NDArray[np.float32]], pseudonyms: set[str], min_group: int) -> Reference:
+def fit_reference(views: Edges, pseudonyms: set[str], study: Study) -> Reference:
     """Measure the edges as training does: one that too few subjects have counts as missing."""
     for edges in views:
-        hide_rare_edges(edges, min_group)
-    return Reference([fit_scaling(edges) for edges in views], len(views[0]), pseudonyms)
+        hide_rare_edges(edges, study.min_group)
+    return Reference([fit_scaling(edges) for edges in connectivity(study, views)], len(views[0]), pseudonyms)
 
 
 def freeze(folder: SiteFolder, study: Study, reference: Reference) -> None:

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from brainib_client.engine import Engine
-from brainib_client.inputs import Scans
-from brainib_core.connectome.connectivity import Scaling
+from brainib_client.inputs import Scans, connectivity, harmonized
+from brainib_client.reference import Reference
 from brainib_core.explain import attribution
 from brainib_core.explain.gnnexplainer import edge_masks
 from brainib_core.models.graph_model import GraphModel
@@ -20,6 +20,7 @@ from brainib_core.training.local import Subjects, score
 class Scored(NamedTuple):
     """A subject's log-odds, and for all views' edges their subgraph and what each adds to the log-odds."""
 
+    positive: bool
     log_odds: float
     subgraph: NDArray[np.float32]
     contribution: NDArray[np.float32]
@@ -30,20 +31,26 @@ def score_subject(
     study: Study,
     weights: NDArray[np.float32],
     edges: Sequence[NDArray[np.float32]],
-    scalings: Sequence[Scaling],
+    reference: Reference,
 ) -> Scored:
     """Score a subject in a batch of their own, so that not even the rounding depends on anyone else."""
-    pairs = list(zip(edges, scalings, strict=True))
+    pairs = list(zip(edges, reference.scalings, strict=True))
     # What the site's reference lacks is missing, as it was in training.
     views = [np.where(np.isfinite(scaling.spread), own, np.float32(np.nan))[None] for own, scaling in pairs]
-    flat, scans = engine.model(weights), Scans(engine, study, views, np.zeros(1, bool))
+    flat, features = engine.model(weights), connectivity(study, views)
+    scans, scalings = (
+        Scans(engine, study, views, features, np.zeros(1, bool)),
+        harmonized(study, flat.model, reference.scalings, reference.subjects),
+    )
     subject = scans.subjects(flat.model, scalings if study.model.standardize else ()).take(slice(None))
     logits = score(flat, subject)
     if isinstance(flat.model, GraphModel):  # Without a label, what is explained is the prediction.
         predicted = Subjects(subject.views, (logits > 0).float())
         subgraph = edge_masks(flat.model, predicted, study.explain.gnnexplainer).connections[0].cpu()
     else:
-        standardized = torch.from_numpy(np.concatenate([scaling.apply(own) for own, scaling in pairs]))
+        standardized = torch.from_numpy(
+            np.concatenate([scaling.apply(own[0]) for own, scaling in zip(features, reference.scalings, strict=True)])
+        )
         subgraph = attribution.subgraphs(attribution.masks(flat.model, subject)[0].cpu(), standardized)
     added = attribution.contributions(flat.model, subject, study.edges)[0].cpu()
-    return Scored(float(logits), subgraph.numpy(), added.numpy())
+    return Scored(bool(logits > 0), flat.model.fitted.log_odds(float(logits)), subgraph.numpy(), added.numpy())

@@ -47,7 +47,7 @@ class Site:
             for stage, settings in self.gate.layouts.stages.items()
         }
         if study.explain.enabled:
-            self._explainer = Explainer(study, engine, self._learners, cohort.covariates()[trainable])
+            self._explainer = Explainer(study, engine, self._learners)
 
     def answer(self, record: Mapping[str, object]) -> dict[str, bytes]:
         """Answer a request as it came off a simulation's grid. Raises ``Refusal``."""
@@ -87,9 +87,11 @@ class Site:
             case requests.Account() | requests.Tabulate() | requests.Pool():
                 return pack(request, self.census.answer(request))
             case requests.Fit():
-                return self._engine.run(self.learner.box_cox_terms, [request.jobs])[0]
+                return self._engine.run(self.learner.fit_terms, [request.jobs])[0]
             case requests.Train():
                 return self._learners[request.stage].train(request, weights)
+            case requests.Validate():
+                return self.learner.validate(request.jobs, weights)
             case requests.Evaluate():
                 return self._counted(request, weights, histogram)
             case requests.Measure():

@@ -16,14 +16,14 @@ from brainib_core.models.registry import build_model
 from brainib_core.protocol.requests import Losses, Stage
 from brainib_core.protocol.study import Study
 from brainib_core.training.flat import FlatModel
-from brainib_server import rounds
+from brainib_server import rounds, selection
 from brainib_server.census import preparation_warning
 from brainib_server.census_taking import call_accounts, take_census
 from brainib_server.checkpoint import Checkpoint, JobState, load_checkpoint, save_checkpoint
 from brainib_server.evaluation import evaluate
 from brainib_server.explanations.record import save_explanations
 from brainib_server.federation import Federation, Observer
-from brainib_server.results import Curve, Evaluation, RunResults
+from brainib_server.results import Choice, Curve, Evaluation, RunResults
 from brainib_server.roster import Roster, call_roster, plan_jobs
 from brainib_server.run_folder import RunFolder
 from brainib_server.seal import Seal
@@ -50,25 +50,40 @@ def create_server_app(
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        flat = FlatModel(build_model(study.model, study.regions))
+        flat = FlatModel(build_model(study.model, study.regions, study.extras))
         federation = Federation(grid, study, len(flat.state), seal, observer or Observer())
         roster, region_digest = call_roster(federation, study)
         accounts = call_accounts(federation, study, roster)
         if warning := preparation_warning(study, accounts):
             warn(warning)
-        checkpoints = {stage: _resumed(folder, federation, roster, stage) for stage in federation.layouts.stages}
-        checkpoints = {stage: checkpoint for stage, checkpoint in checkpoints.items() if checkpoint.jobs}
-        origin = started - max(checkpoint.seconds for checkpoint in checkpoints.values())
+        plans = {
+            stage: plan_jobs(roster, own, stage, federation.min_sites)
+            for stage, own in federation.layouts.stages.items()
+        }
+        checkpoints = {
+            stage: load_checkpoint(path) for stage in plans if (path := folder.checkpoint_of(stage)).exists()
+        }
+        origin = started - max((checkpoint.seconds for checkpoint in checkpoints.values()), default=0.0)
+        choices: dict[str | None, Choice] = {}
 
         def train(stage: Stage) -> list[JobState]:
+            settings, chosen = federation.layouts.stages[stage], choices if stage != "baseline" else {}
+            if stage not in checkpoints:
+                checkpoints[stage] = Checkpoint([selection.start(settings, job, chosen) for job in plans[stage]])
             checkpoint = checkpoints[stage]
+            stops = {state.job: selection.last_round(settings, state.job, chosen) for state in checkpoint.jobs}
             on_round(stage, checkpoint)
-            for _ in rounds.train(federation, study, roster, stage, checkpoint):
+            for _ in rounds.train(federation, study, roster, stage, checkpoint, stops):
+                if stage == "selection":
+                    selection.validate(federation, study, roster, checkpoint)
                 checkpoint.seconds = time.monotonic() - origin
                 save_checkpoint(folder.checkpoint_of(stage), checkpoint)
                 on_round(stage, checkpoint)
             return checkpoint.jobs
 
+        if "selection" in plans:
+            train("selection")
+            choices |= selection.choose(federation, study, roster, checkpoints["selection"], plans["model"])
         trained: dict[Stage, list[JobState]] = {"model": train("model")}
         for state in trained["model"]:
             header = Header(held_out=state.job.without, study=study, region_digest=region_digest)
@@ -78,7 +93,9 @@ def create_server_app(
         if study.explain.enabled:
             from brainib_server.explanations.asking import explain  # scipy.stats takes most of a second to load.
 
-            trained |= {stage: train(stage) for stage in checkpoints if stage != "model"}
+            trained |= {
+                stage: train(stage) for stage, jobs in plans.items() if jobs and stage in ("baseline", "halves")
+            }
             on_round("explain", checkpoint)
             save_explanations(folder.explanations, explain(federation, study, roster, trained, evaluation))
         # Last, so that a run that is given up leaves no table for later ones to keep their distance from.
@@ -100,18 +117,12 @@ def create_server_app(
             folds=evaluation.folds,
             validation=evaluation.validation,
             subgroups=evaluation.subgroups,
+            selection=list(choices.values()),
             curves=[_curve(state) for state in checkpoint.jobs],
         )
         write_atomically(folder.results, results.model_dump_json(indent=1))
 
     return app
-
-
-def _resumed(folder: RunFolder, federation: Federation, roster: Roster, stage: Stage) -> Checkpoint:
-    if (path := folder.checkpoint_of(stage)).exists():
-        return load_checkpoint(path)
-    settings = federation.layouts.stages[stage]
-    return Checkpoint([rounds.start(settings, job) for job in plan_jobs(roster, settings, stage, federation.min_sites)])
 
 
 def _evaluation(federation: Federation, study: Study, roster: Roster, checkpoint: Checkpoint) -> Evaluation:

@@ -26,11 +26,12 @@ class JobState:
 
 @dataclass
 class Checkpoint:
-    """The state after ``round`` rounds, which took ``seconds``."""
+    """The state after ``round`` rounds, which took ``seconds``. ``validations`` are of the inner folds so far."""
 
     jobs: list[JobState]
     round: int = 0
     seconds: float = 0.0
+    validations: dict[str, NDArray[np.float64]] = field(default_factory=dict)
 
 
 class _Header(BaseModel):
@@ -49,7 +50,7 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     }
     jobs = [(state.job, state.converged, list(state.memory)) for state in checkpoint.jobs]
     header = _Header(round=checkpoint.round, seconds=checkpoint.seconds, jobs=jobs)
-    write_arrays(path, header, arrays)
+    write_arrays(path, header, arrays | checkpoint.validations)
 
 
 def load_checkpoint(path: Path) -> Checkpoint:
@@ -59,4 +60,6 @@ def load_checkpoint(path: Path) -> Checkpoint:
     for index, (job, converged, names) in enumerate(header.jobs):
         arrays = {name: stored[f"{index}/{name}"] for name in ("weights", "losses", *names)}
         states.append(JobState(job, arrays.pop("weights"), converged, arrays.pop("losses"), arrays))
-    return Checkpoint(states, header.round, header.seconds)
+    return Checkpoint(
+        states, header.round, header.seconds, {name: own for name, own in stored.items() if "/" not in name}
+    )

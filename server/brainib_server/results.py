@@ -35,6 +35,23 @@ class Curve(BaseModel):
     penalty: list[float]
 
 
+class Choice(BaseModel):
+    """What the inner folds chose for one job. ``validated`` counts their subjects; with none, it has the defaults.
+
+    A score is the sum over its parts of ``gains * (part - centres)``. It calls a subject positive above 0, where the
+    probability is ``threshold``. ``inner_auc`` is that of the best candidate, and so is optimistic.
+    """
+
+    held_out: str | None
+    strength: float
+    round: int
+    gains: dict[str, float]
+    centres: dict[str, float]
+    threshold: float
+    validated: int
+    inner_auc: float | None
+
+
 class RunResults(BaseModel):
     """A finished run. ``converged`` is None for the strategies that simply run all their rounds.
 
@@ -57,6 +74,7 @@ class RunResults(BaseModel):
     folds: dict[str, Metrics] = {}
     validation: dict[str, Metrics] = {}
     subgroups: dict[str, Metrics] = {}
+    selection: list[Choice] = []
 
     @property
     def sizes(self) -> dict[str, int]:

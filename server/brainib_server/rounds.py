@@ -1,10 +1,11 @@
 """The training loop. All jobs travel together, so 17 folds take as many rounds as one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from brainib_core.connectome.combat import pooled_moments
 from brainib_core.models.mgin import PaperMGIN
 from brainib_core.models.registry import build_model, initial_state
 from brainib_core.models.settings import has_box_cox
@@ -16,7 +17,7 @@ from brainib_core.training.flat import FlatModel
 from brainib_server.checkpoint import Checkpoint, JobState
 from brainib_server.federation import Federation, Question
 from brainib_server.roster import Roster
-from brainib_server.strategies.base import Strategy
+from brainib_server.strategies.base import Strategy, Vector
 from brainib_server.strategies.fedadam import FedAdam
 from brainib_server.strategies.fedavg import FedAvg
 from brainib_server.strategies.lbfgs import LBFGS
@@ -31,11 +32,24 @@ STRATEGIES: dict[str, type[Strategy]] = {
 
 def start(study: Study, job: Job) -> JobState:
     """Give a job its own initial weights: folds that started alike would expose a site's first gradient."""
-    return JobState(job, initial_state(study.model, study.regions, derive_seed(study.seed, "start", job.name)).numpy())
+    seed = derive_seed(study.seed, "start", job.name)
+    return JobState(job, initial_state(study.model, study.regions, seed, study.extras).numpy())
+
+
+def fitted(study: Study, weights: Vector) -> dict[str, Vector]:
+    """Return windows on what is fitted before training, which lies at the end of a job's weights."""
+    sizes = study.extras.sizes()
+    windows = np.split(weights[len(weights) - sum(sizes.values()) :], np.cumsum(list(sizes.values()), dtype=int))
+    return dict(zip(sizes, windows, strict=False))
+
+
+def needs_transforms(study: Study) -> bool:
+    """Say whether each job fits a transform of its input."""
+    return has_box_cox(study.model) or study.features.pooled
 
 
 def fit_transforms(federation: Federation, study: Study, roster: Roster, stage: Stage, states: list[JobState]) -> None:
-    """Fit each job's Box-Cox transform on its own training subjects. It then travels among the job's weights."""
+    """Fit each job's transform on its own training subjects. It then travels among the job's weights."""
     for chunk in in_chunks(states, study, len(states[0].weights)):
         request = Fit(study=study.digest(), stage=stage, jobs=tuple(state.job for state in chunk))
         total = federation.total(dict.fromkeys(roster, Question(request)))
@@ -45,15 +59,19 @@ def fit_transforms(federation: Federation, study: Study, roster: Roster, stage: 
 
 def set_transforms(state: JobState, study: Study, terms: NDArray[np.float64]) -> None:
     """Put the transform that these summed terms give into a job's weights."""
+    if study.features.pooled:
+        windows = fitted(study, state.weights)
+        windows["mean"][:], windows["spread"][:] = pooled_moments(terms)
+        return
     flat = FlatModel(model := build_model(study.model, study.regions))
     assert isinstance(model, PaperMGIN)
     model.fit(terms)
-    state.weights[len(flat.parameters) :] = flat.buffers.numpy()
+    state.weights[len(flat.parameters) : len(flat.state)] = flat.buffers.numpy()
 
 
 def strategy_for(study: Study) -> Strategy:
     """Return a study's server optimiser."""
-    sizes = [parameter.numel() for parameter in build_model(study.model, study.regions).parameters()]
+    sizes = [parameter.numel() for parameter in build_model(study.model, study.regions, study.extras).parameters()]
     return STRATEGIES[study.training.strategy](study.training, sizes)
 
 
@@ -62,11 +80,18 @@ def weights_of(states: Sequence[JobState]) -> bytes:
     return b"".join(state.weights.astype(WEIGHTS_DTYPE, copy=False).tobytes() for state in states)
 
 
-def train(federation: Federation, study: Study, roster: Roster, stage: Stage, checkpoint: Checkpoint) -> Iterator[int]:
-    """Advance ``checkpoint`` until every job has converged or the rounds run out, yielding after each."""
+def train(
+    federation: Federation,
+    study: Study,
+    roster: Roster,
+    stage: Stage,
+    checkpoint: Checkpoint,
+    stops: Mapping[Job, int | None],
+) -> Iterator[int]:
+    """Advance ``checkpoint`` round by round, until every job has converged or stopped, or the rounds run out."""
     settings = federation.layouts.stages[stage]
     strategy = strategy_for(settings)
-    if has_box_cox(settings.model) and not checkpoint.round:
+    if needs_transforms(settings) and not checkpoint.round:
         fit_transforms(federation, settings, roster, stage, checkpoint.jobs)
     chunks = in_chunks(checkpoint.jobs, study, len(checkpoint.jobs[0].weights))
     for round_ in range(checkpoint.round + 1, settings.training.rounds + 1):
@@ -81,7 +106,7 @@ def train(federation: Federation, study: Study, roster: Roster, stage: Stage, ch
             totals = federation.total(dict.fromkeys(roster, Question(request, weights_of(chunk))))
             for state, total in zip(chunk, totals.reshape(len(chunk), -1), strict=True):
                 if not state.converged:
-                    update(state, total / state.job.subjects, strategy, round_)
+                    update(state, total / state.job.subjects, strategy, round_, stops.get(state.job))
         checkpoint.round = round_
         yield round_
     for chunk in chunks:
@@ -90,11 +115,14 @@ def train(federation: Federation, study: Study, roster: Roster, stage: Stage, ch
         federation.ledger.add(request, replies, federation.layouts.reply_length(request))
 
 
-def update(state: JobState, mean: NDArray[np.float64], strategy: Strategy, round_: int) -> None:
+def update(
+    state: JobState, mean: NDArray[np.float64], strategy: Strategy, round_: int, stop: int | None = None
+) -> None:
     """Take one step from the mean of the sites' replies."""
     count = sum(strategy.sizes)
     losses, values = Losses(*mean[:LOSSES]), mean[LOSSES:].astype(np.float32)
     state.losses = np.vstack([state.losses, losses])
     loss = losses.cross_entropy + losses.penalty
     state.converged = strategy.step(state.weights[:count], values[:count], loss, round_, state.memory)
-    state.weights[count:] = values[count:]  # Buffers are statistics: averaged, never optimised.
+    state.converged |= round_ == stop
+    state.weights[count : len(values)] = values[count:]  # Buffers are statistics: averaged, never optimised.

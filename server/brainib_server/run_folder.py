@@ -49,6 +49,10 @@ class RunFolder:
         """Return where a stage's checkpoint lies."""
         return self.checkpoint if stage == "model" else self.checkpoint.with_stem(stage)
 
+    def has_checkpoint(self) -> bool:
+        """Say whether any round has been completed."""
+        return self.checkpoint.exists() or self.checkpoint_of("selection").exists()
+
     def model(self, held_out: str | None = None) -> Path:
         """Return where the final model lies, or that of the fold without a site."""
         if held_out is None:
@@ -91,7 +95,7 @@ class RunFolder:
         return [path for path in paths if path.exists()]
 
     def _has_progress(self) -> bool:
-        return any(path.exists() for path in (self.results, self.checkpoint, self.model()))
+        return self.has_checkpoint() or self.results.exists() or self.model().exists()
 
     def _clear(self) -> None:
         if self._has_progress():

@@ -29,6 +29,7 @@ class Progress(BaseModel):
     id: str
     rounds: int
     round: int = 0
+    selecting: bool = False
     finished: bool = False
     error: str | None = None
     sites: dict[str, SiteProgress] = {}

@@ -46,7 +46,7 @@ class Tracker(Observer):
     def answered(self, site: str, request: Request) -> None:
         member = self._progress.sites[site]
         member.approved, member.refusal, member.asked_at = True, None, None
-        if isinstance(request, Train) and request.stage == "model":
+        if isinstance(request, Train) and request.stage in ("selection", "model"):
             member.round = request.round
 
     def refused(self, site: str, code: Code) -> None:
@@ -71,12 +71,13 @@ class Tracker(Observer):
                 self._say(reason)
             self._said = set(reasons)
 
-    def completed(self, round_: int) -> None:
-        """Note that ``round_`` rounds are done."""
+    def completed(self, round_: int, *, selecting: bool) -> None:
+        """Note that ``round_`` rounds are done, of the inner folds or of the model."""
         now, progress = time.monotonic(), self._progress
+        progress.selecting = selecting
         if self._round_began is None:
             self._folder.note_begun(self._proposal)
-        else:
+        elif round_ > progress.round:
             progress.rounds_timed += 1
             progress.seconds_timed += now - self._round_began
         progress.round, self._round_began = round_, now

@@ -18,7 +18,18 @@ from brainib_core.errors import BrainibError
 from brainib_core.logs import log
 from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.identity import digest_of
-from brainib_core.protocol.requests import Account, Counting, Describe, PerSite, Pool, Rank, Request, Train, topic
+from brainib_core.protocol.requests import (
+    Account,
+    Counting,
+    Describe,
+    PerSite,
+    Pool,
+    Rank,
+    Request,
+    Train,
+    Validate,
+    topic,
+)
 from brainib_core.protocol.secure_sum import Masks
 from brainib_core.training.hardware import Hardware
 
@@ -62,7 +73,9 @@ class Session:
         """Locate a request in the run. Only the study's own jobs, in the study's own chunks, have a place."""
         if isinstance(request, Describe):
             return Place(request.kind)
-        return Place(topic(request), request.round if isinstance(request, Train) else 0, self.site.gate.chunk(request))
+        return Place(
+            topic(request), request.round if isinstance(request, Train | Validate) else 0, self.site.gate.chunk(request)
+        )
 
     def mask(self, request: Request, digest: bytes, vector: bytes) -> bytes:
         """Mask a reply, unless it is declared per-site."""

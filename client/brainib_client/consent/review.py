@@ -78,7 +78,9 @@ def review(
 
     def divide(cohort: Cohort) -> Cohort:
         earlier = earlier_divisions([one.members for one in released], members_of(cohort, folder, study.min_group))
-        return divided(cohort, study, lambda subject: folder.keys.pseudonym("block", subject), earlier)
+        return divided(
+            cohort, study, len(proposal.roster), lambda subject: folder.keys.pseudonym("block", subject), earlier
+        )
 
     cohort = as_pinned(cohort, folder, pinned.members) if pinned else divide(cohort)
     members, size = members_of(cohort, folder, study.min_group), len(cohort.rows)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from brainib_core.explain.confounds import site_shares
 from brainib_core.explain.plan import COVARIATES, top_edges
 from brainib_core.protocol.jobs import explaining, in_chunks, ranked
 from brainib_core.protocol.layouts import Parts
@@ -39,7 +40,11 @@ def explain(
             questions[site] = Question(request, payloads[jobs])
         return federation.layouts.unpack(request, federation.total(questions))
 
-    arrays = _surveyed(ask(Survey), sum(cohort.subjects for cohort in roster.values()))
+    surveyed, everyone = ask(Survey), sum(cohort.subjects for cohort in roster.values())
+    effects = {name: surveyed.pop(name) for name in ("complete", "site_means", "site_score", "site_squares")}
+    if len(roster) > 1:
+        summary.site_shares = site_shares(effects, everyone)
+    arrays, covariates = _surveyed(surveyed, everyone), b""
     summary.checks = {name: _checks(arrays[name], arrays, study) for name in ("importance", "mask") if name in arrays}
     summary.checks["importance"]["untrained"] = agreement(arrays["importance"], arrays["untrained"])
     if summary.counted:
@@ -47,6 +52,8 @@ def explain(
         arrays |= edge_effects(sums["effects"])
         *adjusted, summary.tested = map(round, sums["adjusted"].tolist())
         summary.adjusted = dict(zip(COVARIATES, adjusted, strict=True))
+        summary.predictors = dict(zip(COVARIATES, map(round, sums["predictors"].tolist()), strict=True))
+        covariates = sums["covariates"].astype(WEIGHTS_DTYPE).tobytes()
         if study.uses_gnnexplainer:
             masks = ask(Mask)
             summary.members = masks.pop("members").round().astype(int).tolist()
@@ -60,12 +67,14 @@ def explain(
     sizes = [size for site in summary.counted for size in evaluation.groups.get(site, ())]
     if sizes and study.cross_validated:
         rankings = _rankings(federation, study, roster, "model", trained)
-        extra = {job.name: ranking.astype(WEIGHTS_DTYPE).tobytes() for job, ranking in rankings.items()}
+        extra = {job.name: ranking.astype(WEIGHTS_DTYPE).tobytes() + covariates for job, ranking in rankings.items()}
         for state in trained.get("baseline", ()):
             extra[state.job.name] += weights_of([state])
         probed = Probed(ask(Probe, extra), sizes)
         names = ["whole", "untrained", "perturbed"]
         names += ["baseline"] * ("baseline" in trained) + ["no_graph"] * (study.model.name in ("brainib", "mgin"))
+        if used := [name for name, sites in summary.predictors.items() if sites]:
+            names += ["covariates", *used]
         summary.scores = {name: probed.score(name) for name in names}
         summary.fidelity = probed.fidelity(sum(study.edges))
     if "halves" in trained:

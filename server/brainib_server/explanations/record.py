@@ -59,7 +59,8 @@ class Summary(BaseModel):
     ``counted`` are the sites in the sums that depend on labels. ``tested`` of them add to the edges' effects, and
     ``adjusted`` says how many used each covariate. ``checks`` sets the importance and the mask beside what they must
     not follow. ``members`` counts the subjects in GNNExplainer's sums, by subgroup (none last) and class, and
-    ``kept`` is their mean mask.
+    ``kept`` is their mean mask. ``predictors`` says at how many sites each covariate predicts the label in
+    ``scores``, and ``site_shares`` how much of the variance lies between sites.
     """
 
     version: Literal[1] = 1
@@ -74,6 +75,8 @@ class Summary(BaseModel):
     perturbed_overlap: tuple[float, float] | None = None
     members: list[list[int]] = []
     kept: float | None = None
+    predictors: dict[str, int] = {}
+    site_shares: dict[str, float | None] = {}
 
 
 class Explanations(NamedTuple):

@@ -1,0 +1,38 @@
+"""How a site turns each subject's Fisher z into what a model reads."""
+
+from typing import Literal
+
+from pydantic import field_validator
+
+from brainib_core.explain.plan import COVARIATES
+from brainib_core.protocol.strict import Strict
+
+
+class Features(Strict):
+    """The steps, in the order ``connectivity``, ``regress``, ``harmonize``. None uses a label."""
+
+    connectivity: Literal["fisher-z", "root"] = "fisher-z"
+    regress: tuple[Literal["age", "sex", "motion"], ...] = ()
+    harmonize: Literal["site", "combat", "pooled"] = "site"
+
+    @field_validator("connectivity", "harmonize", mode="before")
+    @classmethod
+    def _in_any_case(cls, given: object) -> object:
+        return given.strip().casefold() if isinstance(given, str) else given
+
+    @field_validator("regress", mode="before")
+    @classmethod
+    def _in_one_order(cls, given: object) -> object:
+        """Take ``"age, sex"`` and ``["Sex", "age"]`` alike, and ``true`` for all."""
+        if isinstance(given, bool):
+            return COVARIATES * given
+        names = given.split(",") if isinstance(given, str) else given
+        if not isinstance(names, list | tuple):
+            return given
+        wanted = {str(name).strip().casefold() for name in names} - {""}
+        return (*(name for name in COVARIATES if name in wanted), *sorted(wanted - set(COVARIATES)))
+
+    @property
+    def pooled(self) -> bool:
+        """Whether each job needs every edge's mean and spread over its training sites."""
+        return self.harmonize != "site"

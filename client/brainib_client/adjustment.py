@@ -1,0 +1,52 @@
+"""Regressing age, sex and motion out of the features. The slopes are the site's own, and never leave it."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from brainib_client.inputs import Edges
+from brainib_core.explain.effects import usable_covariates
+from brainib_core.explain.plan import COVARIATES
+from brainib_core.protocol.study import Study
+
+MAX_LEVERAGE = 0.5
+
+
+def regressors(
+    study: Study, covariates: NDArray[np.float64], cells: tuple[NDArray[np.bool_], NDArray[np.intp]] | None = None
+) -> NDArray[np.float64]:
+    """Return the centred covariates [subjects, kinds], with zeros for one that is not regressed out.
+
+    For training, ``cells`` has the labels and the blocks. Sums by those and by the covariates can be combined at will,
+    so a covariate is left in if one subject could then make up most of a combination.
+    """
+    wanted = np.isin(COVARIATES, study.features.regress)
+    columns = usable_covariates(np.where(wanted, covariates, np.nan), study.min_group)
+    if cells is None or not columns.any():
+        return columns
+    places = np.unique(np.column_stack(cells), axis=0, return_inverse=True)[1]
+    design = np.eye(places.max() + 1)[places]
+    allowed = np.maximum(_leverages(design), MAX_LEVERAGE) + 1e-9
+    for column in columns.T[::-1]:  # Motion has the first claim.
+        if (_leverages(wider := np.column_stack([design, column])) <= allowed).all():
+            design = wider
+        else:
+            column[:] = 0
+    return columns
+
+
+def slopes(edges: NDArray[np.float32], columns: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return each edge's least-squares slopes [kinds, edges]. A missing value counts as the mean."""
+    seen = np.maximum(np.isfinite(edges).sum(axis=0), 1)
+    centred = np.nan_to_num(edges - np.nansum(edges, axis=0, dtype=np.float64) / seen)
+    return np.asarray(np.einsum("ks,se->ke", np.linalg.pinv(columns, 1e-8), centred))
+
+
+def without(views: Edges, columns: NDArray[np.float64]) -> Edges:
+    """Subtract what the covariates explain. Each edge keeps its mean."""
+    if not columns.any():
+        return views
+    return [(edges - np.einsum("sk,ke->se", columns, slopes(edges, columns))).astype(np.float32) for edges in views]
+
+
+def _leverages(design: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.asarray((design * np.linalg.pinv(design, 1e-8).T).sum(axis=1))

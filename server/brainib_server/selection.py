@@ -1,0 +1,99 @@
+"""Choosing each job's strength, last round and calibration on its inner folds."""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist
+
+import numpy as np
+
+from brainib_core.evaluation.calibration import Calibration, calibrate
+from brainib_core.models.settings import part_names
+from brainib_core.protocol.inner_folds import checked_rounds, family_weights, validated_together
+from brainib_core.protocol.requests import Job, Validate
+from brainib_core.protocol.study import Study
+from brainib_server import rounds
+from brainib_server.checkpoint import Checkpoint, JobState
+from brainib_server.evaluation import counted_sites
+from brainib_server.federation import Federation, Question
+from brainib_server.results import Choice
+from brainib_server.roster import Roster
+from brainib_server.strategies.base import Vector
+
+Choices = Mapping[str | None, Choice]
+"""By what a job holds out. The halves of the sites hold out nothing, and so take the final model's."""
+
+
+def validate(federation: Federation, study: Study, roster: Roster, checkpoint: Checkpoint) -> None:
+    """Add the inner folds' moments to the checkpoint, if a model may stop after its round."""
+    round_ = study.training.rounds if all(state.converged for state in checkpoint.jobs) else checkpoint.round
+    if round_ not in checked_rounds(study):
+        return
+    # A sum of one site will do, as for the site's own figures. The choice then does not depend on a policy.
+    states, counted = {state.job: state for state in checkpoint.jobs}, counted_sites(study, roster, min_sites=1)
+    for chunk, jobs in enumerate(validated_together(list(states))):
+        weights = rounds.weights_of([states[job] for job in jobs])
+        asked = {
+            counts: Question(Validate(study=study.digest(), jobs=tuple(jobs), round=round_, counted=counts), weights)
+            for counts in (False, True)
+        }
+        total = federation.total({site: asked[site in counted] for site in roster})
+        checkpoint.validations[f"{round_} {chunk}"] = federation.layouts.unpack(asked[True].request, total)["moments"]
+
+
+def choose(
+    federation: Federation, study: Study, roster: Roster, checkpoint: Checkpoint, outer: Sequence[Job]
+) -> Choices:
+    """Give each outer job the candidate that separates the classes best, among subjects whom it does not hold out."""
+    chunks, names = validated_together([state.job for state in checkpoint.jobs]), part_names(study.model)
+    for jobs in chunks:
+        request = Validate(study=study.digest(), jobs=tuple(jobs), round=1, counted=True)
+        replies = len(roster) * len(checked_rounds(study))
+        federation.ledger.add(request, replies, federation.layouts.reply_length(request))
+
+    def choice(job: Job) -> Choice:
+        found = []
+        for chunk, jobs in ((at, jobs) for at, jobs in enumerate(chunks) if jobs[0].repeat == job.repeat):
+            weights = family_weights(study, roster, job, jobs)
+            for round_ in checked_rounds(study):
+                rows = checkpoint.validations[f"{round_} {chunk}"][list(weights)]
+                if fit := calibrate(np.array(list(weights.values())) @ rows, len(names)):
+                    found.append((jobs[0].strength, round_, fit))
+        # Without validation, only the first part can be trusted not to have memorised.
+        unchecked = Calibration([1.0] + [0.0] * (len(names) - 1), [0.0] * len(names), 0.0, 0.0, 0)
+        default = study.selection.strengths[0], study.training.rounds, unchecked
+        strength, round_, fit = max(found, key=lambda candidate: candidate[2].separation, default=default)
+        return Choice(
+            held_out=job.without,
+            strength=strength,
+            round=round_,
+            gains=dict(zip(names, fit.gains, strict=True)),
+            centres=dict(zip(names, fit.centres, strict=True)),
+            threshold=1 / (1 + math.exp(-fit.prior)),
+            validated=fit.subjects,
+            inner_auc=NormalDist().cdf(fit.separation / math.sqrt(2)) if found else None,
+        )
+
+    return {job.without: choice(job) for job in outer}
+
+
+def start(study: Study, job: Job, choices: Choices) -> JobState:
+    """Start a job with what was chosen for it, if anything was."""
+    choice = choices.get(job.without)
+    state = rounds.start(study, job.model_copy(update={"strength": choice.strength}) if choice else job)
+    calibrated(study, state.weights, choice)
+    return state
+
+
+def calibrated(study: Study, weights: Vector, choice: Choice | None) -> Vector:
+    """Put a choice's calibration into a job's weights, and return them."""
+    if choice:
+        windows = rounds.fitted(study, weights)
+        windows["gains"][:], windows["centres"][:] = list(choice.gains.values()), list(choice.centres.values())
+        windows["prior"][:] = math.log(choice.threshold / (1 - choice.threshold))
+    return weights
+
+
+def last_round(study: Study, job: Job, choices: Choices) -> int | None:
+    """Return the round after which a job stops early."""
+    choice = choices.get(job.without)
+    return choice.round if choice and choice.round < study.training.rounds else None
