@@ -63,7 +63,7 @@ class BrainIBSettings(_Settings):
     pooled: int = _setting(4, ge=1, le=256)
     dropout: float = _setting(0.3, ge=0, lt=1)
     beta: float = _setting(1e-3, ge=0)
-    prior_variance: float = _setting(2.0, gt=0)
+    prior_variance: float = _setting(6.0, gt=0)
     graph_decay: float = _setting(20.0, ge=0)
     graph_weight: float = _setting(8.0, ge=0)
     size_variance: float = _setting(2.0, ge=0)
