@@ -10,6 +10,7 @@ from brainib_client.lists import EXCLUSIONS
 from brainib_core.errors import BrainibError
 from brainib_core.evaluation.metrics import Metrics
 from brainib_server.census import Census
+from brainib_server.report.choices import choice_table
 from brainib_server.report.cohort_tables import exclusions_by_site
 from brainib_server.report.run import Run, load_run
 from brainib_server.report.table_one import TableOne
@@ -68,6 +69,11 @@ class Results:
     def curves(self) -> pd.DataFrame:
         """The training losses: one row for each job and round. ``held_out`` is empty for the final model."""
         return curve_table(self.record)
+
+    @property
+    def selection(self) -> pd.DataFrame:
+        """What the inner folds chose: one row for each job, or none. ``held_out`` is empty for the final model."""
+        return choice_table(self.record)
 
     @property
     def edges(self) -> pd.DataFrame:

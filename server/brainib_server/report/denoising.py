@@ -1,5 +1,7 @@
 """The methods' account of how images became time series, for the sites that followed the study's recipe."""
 
+from collections.abc import Sequence
+
 from brainib_core.errors import listed
 from brainib_core.protocol.denoising import Denoising, Preparation
 from brainib_server.report.run import Run
@@ -46,11 +48,12 @@ def _cleaning(recipe: Denoising) -> str:
     confounds = [_MOTION[recipe.motion]] if recipe.motion else []
     confounds += ["the white matter and CSF signals"] * recipe.tissue + ["the global signal"] * recipe.global_signal
     steps = ["detrended"] * recipe.detrend + ([f"{band} (Butterworth)"] if band else [])
-    steps += [f"cleared by regression of {_in_words(confounds)}"] if confounds else []
+    steps += [f"cleared by regression of {in_words(confounds)}"] if confounds else []
     if not steps:
         return "They were not detrended or filtered, and no confound was regressed out."
-    return f"With nilearn's signal.clean they were {_in_words(steps)}."
+    return f"With nilearn's signal.clean they were {in_words(steps)}."
 
 
-def _in_words(items: list[str]) -> str:
+def in_words(items: Sequence[str]) -> str:
+    """Join the items as a sentence would."""
     return f"{', '.join(items[:-1])}, and {items[-1]}" if len(items) > 2 else " and ".join(items)

@@ -4,7 +4,8 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from brainib_core.protocol.study import Study
-from brainib_server.explanations.record import Agreement, Summary
+from brainib_server.explanations.record import Agreement, Score, Summary
+from brainib_server.report.denoising import in_words
 from brainib_server.results import RunResults
 
 HEADLINE_SHARE = 0.05
@@ -76,13 +77,28 @@ def on_folds(study: Study, results: RunResults) -> list[str]:
 
 def against_baseline(summary: Summary) -> str:
     """Say how the model compares with logistic regression."""
-    if not (linear := summary.scores.get("baseline")):
-        return ""
-    high, low = (-end for end in linear.change_interval)
+    return _against(linear, "the linear baseline") if (linear := summary.scores.get("baseline")) else ""
+
+
+def against_covariates(summary: Summary) -> str:
+    """Say how it compares with the covariates that the sites could use."""
+    used = in_words([name for name, sites in summary.predictors.items() if sites])
+    return _against(score, f"{used} alone") if (score := summary.scores.get("covariates")) else ""
+
+
+def on_confounding(results: RunResults, summary: Summary) -> str:
+    """Warn if the model has a signal that the covariates alone could match."""
+    if finding(results).signal and (score := summary.scores.get("covariates")) and score.change_interval[1] >= 0:
+        return f"{against_covariates(summary)} Its signal may come from the covariates."
+    return ""
+
+
+def _against(other: Score, name: str) -> str:
+    high, low = (-end for end in other.change_interval)
     verdict = "better than" if low > 0 else "worse than" if high < 0 else "not measurably different from"
     return (
-        f"The model is {verdict} the linear baseline, whose AUC is {linear.auc:.3f} (difference "
-        f"{-linear.change:+.3f}, 95% CI {low:+.3f} to {high:+.3f})."
+        f"The model is {verdict} {name}, whose AUC is {other.auc:.3f} (difference {-other.change:+.3f}, 95% CI "
+        f"{low:+.3f} to {high:+.3f})."
     )
 
 

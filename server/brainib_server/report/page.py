@@ -14,13 +14,15 @@ from rich.filesize import decimal
 from brainib_core.explain import plan
 from brainib_core.explain.perturbation import perturbed_regions
 from brainib_core.files import write_atomically
+from brainib_core.protocol import inner_folds
 from brainib_core.spreadsheets import write_csv
 from brainib_server.census import preparation_warning
-from brainib_server.report import finding
+from brainib_server.report import choices, features, finding
 from brainib_server.report.charts import charts
 from brainib_server.report.cohort_tables import cohort_tables
+from brainib_server.report.confound_tables import confound_tables
 from brainib_server.report.connectomes import connectome_figures
-from brainib_server.report.denoising import on_denoising
+from brainib_server.report.denoising import in_words, on_denoising
 from brainib_server.report.drawing import as_svg, house_style
 from brainib_server.report.edge_tables import FALSE_DISCOVERY_RATE, explanation_tables
 from brainib_server.report.mask_figures import mask_figures
@@ -33,7 +35,7 @@ from brainib_server.run_folder import RunFolder
 
 def write_report(run: Run, folder: RunFolder) -> None:
     """Write the tables, the figures, and last the page."""
-    explained, scored = explanation_tables(run), score_tables(run) | cohort_tables(run)
+    explained, scored = explanation_tables(run), score_tables(run) | cohort_tables(run) | confound_tables(run)
     _write_tables(folder.explanations.parent, explained)
     _write_tables(folder.tables, scored)
     with house_style():
@@ -59,6 +61,7 @@ def _page(run: Run, tables: Mapping[str, pd.DataFrame], figures: Mapping[str, st
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"figure": _figure, "size": decimal, "count": "{:,}".format, "percent": "{:.0%}".format}
+    environment.filters["in_words"] = in_words
     script = files(__package__).joinpath("templates", "scene.js").read_text(encoding="utf-8")
     summary = run.explanations and run.explanations.summary
     return environment.get_template("report.html").render(
@@ -68,10 +71,18 @@ def _page(run: Run, tables: Mapping[str, pd.DataFrame], figures: Mapping[str, st
         summary=summary,
         finding=finding.finding(run.results),
         against_baseline=summary and finding.against_baseline(summary),
+        against_covariates=summary and finding.against_covariates(summary),
+        on_confounding=summary and finding.on_confounding(run.results, summary),
         on_fidelity=summary and finding.on_fidelity(summary),
         cautions=finding.cautions(summary) if summary else [],
         on_folds=finding.on_folds(run.study, run.results),
         on_denoising=on_denoising(run),
+        on_features=features.on_features(run.study),
+        on_adaptation=features.on_adaptation(run.study),
+        on_baseline=features.on_baseline(run.study),
+        choices=run.results.selection and list(choices.choice_rows(run.study, run.results)),
+        on_unvalidated=choices.on_unvalidated(run.study, run.results),
+        inner_folds=inner_folds,
         on_preparation=run.census and preparation_warning(run.study, run.census.accounts),
         table_one=run.census and TableOne(run, run.census),
         follows=finding.follows,

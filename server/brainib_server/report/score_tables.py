@@ -8,6 +8,7 @@ from scipy.special import expit
 
 from brainib_core.evaluation.counts import BOUNDARIES
 from brainib_core.evaluation.metrics import Metrics, wilson
+from brainib_server.report.choices import choice_table, mean_prior
 from brainib_server.report.edge_tables import flattened
 from brainib_server.report.run import Run
 from brainib_server.results import curve_table
@@ -26,8 +27,10 @@ def score_tables(run: Run) -> dict[str, pd.DataFrame]:
     }
     tables = {name: _figures(*group) for name, group in groups.items() if group[1]} | {"curves": curve_table(results)}
     if results.score_histogram and np.sum(results.score_histogram, axis=1).all():
-        counts = np.array(results.score_histogram)
-        tables |= {"roc": _roc(counts), "calibration": _calibration(counts, run.study.min_group)}
+        counts, log_odds = np.array(results.score_histogram), BOUNDARIES + mean_prior(run.study, results)
+        tables |= {"roc": _roc(counts, log_odds), "calibration": _calibration(counts, log_odds, run.study.min_group)}
+    if results.selection:
+        tables["selection"] = choice_table(results)
     if run.ledger:
         rows = ({"request": name} | entry.model_dump() for name, entry in run.ledger.topics.items())
         tables["released"] = pd.DataFrame(rows)
@@ -42,15 +45,15 @@ def _figures(kind: str, groups: Mapping[str, Metrics]) -> pd.DataFrame:
     )
 
 
-def _roc(counts: np.ndarray) -> pd.DataFrame:
+def _roc(counts: np.ndarray, boundaries: np.ndarray) -> pd.DataFrame:
     above = np.pad(counts[:, ::-1].cumsum(axis=1), ((0, 0), (1, 0))) / counts.sum(axis=1, keepdims=True)
-    thresholds = [1.0, *expit(BOUNDARIES[::-1]), 0.0]
+    thresholds = [1.0, *expit(boundaries[::-1]), 0.0]
     return pd.DataFrame({"threshold": thresholds, "false_positive_rate": above[0], "true_positive_rate": above[1]})
 
 
-def _calibration(counts: np.ndarray, min_group: int) -> pd.DataFrame:
+def _calibration(counts: np.ndarray, boundaries: np.ndarray, min_group: int) -> pd.DataFrame:
     """Join neighbouring bins into groups of similar size. A subject's prediction is their bin's middle."""
-    sizes, limits = counts.sum(axis=0), np.pad(BOUNDARIES, 1, mode="edge")
+    sizes, limits = counts.sum(axis=0), np.pad(boundaries, 1, mode="edge")
     least, predicted = max(sizes.sum() // _CALIBRATION_GROUPS, min_group), expit((limits[1:] + limits[:-1]) / 2)
     rows, start = [], 0
     for stop in range(1, len(sizes) + 1):
