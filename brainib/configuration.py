@@ -198,14 +198,19 @@ def study_flags(
     seed: int | None,
     explain: bool | None,
     denoise: str | None = None,
+    harmonize: str | None = None,
+    regress: str | Sequence[str] | None = None,
+    selection: bool | None = None,
 ) -> dict[str, Any]:
     """Shape the options that a simulation and a deployment share like a study file."""
     return {
         "seed": seed,
         "evaluate": evaluate,
         "folds": {"count": folds, "repeats": repeats, "group_column": group_column},
+        "features": {"harmonize": harmonize, "regress": regress},
         "model": {"name": model},
         "training": {"rounds": rounds},
+        "selection": {"enabled": selection},
         "explain": {"enabled": explain},
         "denoising": {"recipe": denoise},
     }

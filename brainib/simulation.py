@@ -42,12 +42,15 @@ def simulate(
     raw: bool | None = None,
     repetition_time: float | None = None,
     denoise: str | None = None,
+    harmonize: str | None = None,
+    regress: str | Sequence[str] | None = None,
     model: str | None = None,
     evaluate: str | None = None,
     folds: int | None = None,
     repeats: int | None = None,
     group_column: str | None = None,
     rounds: int | None = None,
+    selection: bool | None = None,
     seed: int | None = None,
     study: str | Path | None = None,
     explain: bool | None = None,
@@ -92,6 +95,11 @@ def simulate(
         In seconds, for images that have no sidecar with it.
     denoise
         The recipe for images: ``"standard"``, ``"brainib"``, ``"rest-meta-mdd"``, ``"mgin"`` or ``"none"``.
+    harmonize
+        ``"site"`` (the default: each site centres and scales its own edges), ``"combat"``, or ``"pooled"``, which
+        scales a held-out site by the training sites' statistics.
+    regress
+        Any of ``"age"``, ``"sex"`` and ``"motion"``, which each site regresses out of its edges.
     model
         ``"brainib"`` (the default), ``"brainib-paper"``, ``"mgin"``, ``"mgin-paper"``, or a baseline: ``"linear"``,
         ``"svm"``, ``"mlp"``, ``"gcn"``, ``"gat"`` or ``"gin"``.
@@ -103,6 +111,9 @@ def simulate(
         The column that names families or repeated scans, which no split separates.
     rounds, seed
         The number of rounds, and the seed of every random stream.
+    selection
+        Whether inner folds choose the penalties and the last round, and calibrate the score. By default they do for
+        ``"brainib"`` only.
     study
         A TOML file with any of the settings in docs/settings.md. The arguments above override it.
     explain
@@ -131,7 +142,9 @@ def simulate(
     started, display, folder = time.monotonic(), Display(quiet), RunFolder(Path(out))
     columns = {"id_column": id_column, "site_column": site_column, "label": label}
     codes = {"positive": positive, "negative": negative, "ignore": ignore}
-    flags = study_flags(model, evaluate, folds, repeats, group_column, rounds, seed, explain, denoise)
+    flags = study_flags(
+        model, evaluate, folds, repeats, group_column, rounds, seed, explain, denoise, harmonize, regress, selection
+    )
     flags["data"] = {"preset": preset, "atlas": atlas, "layout": layout, "values": values} | columns | codes
     flags["data"] |= {"files": files or None, "tasks": tasks, "raw": raw, "repetition_time": repetition_time}
     configuration = configure(Path(study) if study else None, flags)

@@ -57,6 +57,11 @@ Denoise = Annotated[
     str | None,
     option("The recipe for images: standard (default), brainib, rest-meta-mdd, mgin or none.", STUDY, "NAME"),
 ]
+Harmonize = Annotated[
+    str | None,
+    option("site (each centres its own edges; default), combat, or pooled (all scaled alike).", STUDY, "NAME"),
+]
+Regress = Annotated[str | None, option("Any of age, sex and motion, to regress out.", STUDY, "NAME[,NAME...]")]
 Model = Annotated[
     str | None,
     option("brainib (default), brainib-paper, mgin, mgin-paper, linear, svm, mlp, gcn, gat or gin.", STUDY, "NAME"),
@@ -66,6 +71,15 @@ Folds = Annotated[int | None, option("The number of folds in kfold (default 10).
 Repeats = Annotated[int | None, option("How often kfold or holdout splits anew (default 1).", STUDY, "N")]
 GroupColumn = Annotated[str | None, option("Families or repeated scans, which stay together.", STUDY, "COLUMN")]
 Rounds = Annotated[int | None, option("Rounds of training. The default depends on the model.", STUDY, "N")]
+Selection = Annotated[
+    bool | None,
+    Option(
+        "--selection/--no-selection",
+        help="Choose settings and calibrate on inner folds (default: on for brainib).",
+        rich_help_panel=STUDY,
+        show_default=False,
+    ),
+]
 Seed = Annotated[int | None, option("The seed of every random stream (default 0).", STUDY, "N")]
 StudyFile = Annotated[Path | None, option("Further settings. Flags override it.", STUDY, "FILE.toml")]
 Explain = Annotated[

@@ -39,12 +39,15 @@ def run(
     atlas: str | None = None,
     regions: int | Sequence[int] = (),
     denoise: str | None = None,
+    harmonize: str | None = None,
+    regress: str | Sequence[str] | None = None,
     model: str | None = None,
     evaluate: str | None = None,
     folds: int | None = None,
     repeats: int | None = None,
     group_column: str | None = None,
     rounds: int | None = None,
+    selection: bool | None = None,
     seed: int | None = None,
     study: str | Path | None = None,
     explain: bool | None = None,
@@ -66,8 +69,10 @@ def run(
         The names of the two classes, or a data set that has them.
     atlas, regions
         The sites' atlas, or the number of regions in each view.
-    model, evaluate, folds, repeats, group_column, rounds, seed, study, explain, region_table, overwrite
-        As for ``brainib.simulate``. A simulation's ``study.toml`` names the classes and the views too.
+    denoise, harmonize, regress, model, evaluate, folds, repeats, group_column, rounds, selection, seed
+        As for ``brainib.simulate``.
+    study, explain, region_table, overwrite
+        The same. A simulation's ``study.toml`` names the classes and the views too.
     sites
         The roster. By default every enrolled site.
     min_sites
@@ -75,7 +80,9 @@ def run(
     timeout
         Give up, losing nothing, when a site has owed a reply for this many seconds. By default the study waits.
     """
-    flags = study_flags(model, evaluate, folds, repeats, group_column, rounds, seed, explain, denoise)
+    flags = study_flags(
+        model, evaluate, folds, repeats, group_column, rounds, seed, explain, denoise, harmonize, regress, selection
+    )
     configuration = configure(Path(study) if study else None, flags | {"data": {"preset": preset}})
     counts = [regions] if isinstance(regions, int) else regions
     wanted, keep_seed = complete_study(configuration, positive, negative, atlas, counts), "seed" in configuration.recipe

@@ -33,13 +33,14 @@ def status(*, folder: str | Path = FOLDER, quiet: bool = False) -> Status:
 
 
 def _study(study: Progress, running: bool) -> str:
-    head = f"Study {study.id} in {study.out}"
+    head, stage = f"Study {study.id} in {study.out}", " of the inner folds" * study.selecting
     if running:
-        return f"{head} is running: {study.round} of at most {study.rounds} rounds are done."
+        later = " The model's own rounds follow." * study.selecting
+        return f"{head} is running: {study.round} of at most {study.rounds} rounds{stage} are done.{later}"
     if study.finished:
         return f"{head} has finished."
     why = study.error or "Its process was killed."
-    return f"{head} stopped after round {study.round}. {why}\n`brainib coordinator resume` goes on with it."
+    return f"{head} stopped after round {study.round}{stage}. {why}\n`brainib coordinator resume` goes on with it."
 
 
 def _cells(site: SiteStatus) -> list[object]:

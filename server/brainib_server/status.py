@@ -23,7 +23,10 @@ class SiteProgress(BaseModel):
 
 
 class Progress(BaseModel):
-    """``progress.json``: the running or the last study. Nothing depends on it but the status."""
+    """``progress.json``: the running or the last study. Nothing depends on it but the status.
+
+    While ``selecting``, the rounds are the inner folds'. The model's then count from 0 again.
+    """
 
     out: str
     id: str

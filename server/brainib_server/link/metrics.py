@@ -35,8 +35,9 @@ class LinkMetrics(Collector):
             ("sites_enrolled", "Enrolled sites.", sum(site.enrolled for site in status.sites.values())),
             ("study_running", "Whether a study's process is alive.", status.running),
             ("study_unfinished", "Whether the last study has yet to finish.", bool(study.id) and not study.finished),
-            ("study_round", "The study's last whole round.", study.round),
-            ("study_rounds", "The most rounds that the study will take.", study.rounds),
+            ("study_round", "The last whole round, of the inner folds or of the model.", study.round),
+            ("study_rounds", "The most rounds that each of those will take.", study.rounds),
+            ("study_selecting", "Whether the rounds are the inner folds'.", study.selecting),
         ):
             yield GaugeMetricFamily(_PREFIX + name, text, value)
         for name, text in (
