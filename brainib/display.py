@@ -31,6 +31,8 @@ from brainib_core.explain.plan import COVARIATES
 from brainib_core.protocol.jobs import stages
 from brainib_core.protocol.study import Study
 from brainib_server.checkpoint import Checkpoint
+from brainib_server.report.choices import on_choices, on_unvalidated
+from brainib_server.report.features import on_adaptation
 from brainib_server.report.finding import finding, on_folds
 from brainib_server.results import RunResults
 from brainib_server.run_folder import RunFolder
@@ -165,7 +167,7 @@ class Display:
                 f"{gaps} of them have flat or missing regions, whose edges count as missing ({folder}/quality.csv)."
             )
         self.division(study, active)
-        self.covariates(list(cohorts.values()))
+        self.covariates(study, list(cohorts.values()))
         self.exclusions([case for _, case in exclusions], folder)
         self.say(f"Check the scans' quality in {folder / QUALITY_PAGE}.")
 
@@ -177,7 +179,8 @@ class Display:
         if codes.group:
             self.say(f"{codes.group} makes {sum(cohort.people() for cohort in cohorts)} groups, which stay together.")
         if blocks := sum(int(cohort.blocks.max()) + 1 for cohort in cohorts if cohort.blocks is not None):
-            self.say(f"Subjects move between folds in {blocks} fixed blocks of {study.min_group} or more.")
+            folds = "folds" if study.in_blocks else "the inner folds"
+            self.say(f"Subjects move between {folds} in {blocks} fixed blocks of {study.min_group} or more.")
         if study.subgroups:
             declared = np.concatenate([declared_subgroups(cohort, study) for cohort in cohorts])
             shown = sum(int((cohort.subgroups >= 0).sum()) for cohort in cohorts if cohort.subgroups is not None)
@@ -186,16 +189,19 @@ class Display:
             if hidden := size - int((declared < 0).sum()) - shown:
                 self.say(f"{hidden} of them count in no subgroup's figures, since a group under min_group would show.")
 
-    def covariates(self, cohorts: Sequence[Cohort]) -> None:
-        """Say which columns the edges' effects are adjusted for, and how many values are unusable."""
+    def covariates(self, study: Study, cohorts: Sequence[Cohort]) -> None:
+        """Say which columns hold the covariates, what they are used for, and how many values are unusable."""
         if (columns := cohorts[0].codes.covariates) is None:
             return
         unknown = np.isnan(np.concatenate([cohort.covariates() for cohort in cohorts])).sum(axis=0)
         parts = []
         for name, count in zip(COVARIATES, unknown.tolist(), strict=True):
             gaps = f"; {count} missing or unreadable, taken as the site's mean" if count else ""
-            parts.append(f"{name} ({columns[name]}{gaps})" if name in columns else f"{name} (no column)")
-        self.say(f"Covariates for the edges' effects: {listed(parts)}. data.covariates names others.")
+            if study.explain.enabled or name in study.features.regress:
+                parts.append(f"{name} ({columns[name]}{gaps})" if name in columns else f"{name} (no column)")
+        uses = ["the edges' effects and the comparison with the model"] * study.explain.enabled
+        uses += [f"regressing out {listed(study.features.regress)}"] if study.features.regress else []
+        self.say(f"Covariates: {listed(parts)}. They are for {', and for '.join(uses)}. data.covariates names others.")
 
     def exclusions(self, exclusions: Sequence[Exclusion], folder: Path | None) -> None:
         """Count the exclusions by reason. ``folder`` has their full list."""
@@ -228,9 +234,8 @@ class Display:
                 beside = f"; majority rate {_figure(overall.majority_rate)}" if name == "accuracy" else ""
                 figure = _figure(getattr(overall, name))
                 self.say(f"{title:<19}{figure}  (95% CI {interval[0]:.3f} to {interval[1]:.3f}{beside})")
-        if results.evaluate == "loso" and study.model.standardize:
-            self.say("Each held-out site centred and scaled its edges on its own scans, without their labels.")
-        for line in on_folds(study, results):
+        chosen = on_choices(study, results), on_unvalidated(study, results)
+        for line in filter(None, (on_adaptation(study), *on_folds(study, results), *chosen)):
             self.say(line)
         if results.converged is False:
             self.say(f"The solver had not converged after {results.rounds} rounds. Raise --rounds.")

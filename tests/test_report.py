@@ -4,18 +4,30 @@ import base64
 import json
 import os
 import shutil
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
+import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import logit
 from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.support.select import Select
 
 import brainib
 from brainib.region_tables import read_regions
+from brainib.site.training import Volumes
+from brainib_client.consent.rules import policy_objection
+from brainib_client.folder import Policy
 from brainib_core.connectome.regions import atlas_regions
+from brainib_core.evaluation.counts import BOUNDARIES
+from brainib_core.protocol.proposal import Proposal
+from brainib_server.report.choices import on_choices, on_unvalidated
+from brainib_server.report.run import load_run
+from brainib_server.run_folder import RunFolder
 from helpers import command, edited, run
+from hospitals import Hospitals, approve
 
 MARKUP, FORMULA = "</script><img src=x onerror=alert(1)>", '=HYPERLINK("x") $\\frac$ 脳'
 
@@ -30,6 +42,29 @@ def hostile(cohort, tmp_path_factory):
     return run(
         cohort[0], table, folder / "run", model="brainib", explain=True, report=True, region_table=regions
     ).folder
+
+
+@pytest.fixture(scope="module")
+def confounded(tmp_path_factory):
+    """A run with every option for the features, in which a third are patients, and age alone tells who."""
+
+    def age_patients(frame):
+        frame["age"] = frame.age.astype(int) + 60 * (frame.diagnosis == "patient")
+
+    folder = tmp_path_factory.mktemp("confounded")
+    cohort = brainib.SyntheticCohort(sites=(30, 30, 24), regions=8, effect=0.9, prevalence=(1 / 3, 1 / 3, 0.25))
+    scans, table = cohort.write(folder)
+    options = {"model": "brainib", "rounds": 6, "harmonize": "combat", "regress": "motion", "selection": True}
+    table = edited(table, folder / "table.csv", age_patients)
+    return run(scans, table, folder / "run", explain=True, report=True, **options)
+
+
+def words_of(folder):
+    return " ".join((folder / "report.html").read_text().split())
+
+
+def proposal_of(study, sites):
+    return Proposal.model_construct(study=study, roster=[SimpleNamespace(name=site) for site in sites], min_sites=1)
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +149,69 @@ def test_the_command_writes_the_same_report_without_the_sites_and_takes_another_
     assert (failed.returncode, "holds no finished run" in failed.stderr) == (1, True)
 
 
+def test_the_header_warns_of_a_signal_that_age_alone_matches(confounded, hostile):
+    warning = "Its signal may come from the covariates"
+    assert warning in words_of(confounded.folder).partition("</header>")[0]
+    assert warning not in words_of(hostile)
+    table = pd.read_csv(confounded.folder / "report-tables/covariates.csv", index_col="predictor")
+    assert (table.auc["age"], table.sites["age"]) == (pytest.approx(1), 3)
+    assert table.model_lead["age"] == pytest.approx(table.auc["model"] - 1, abs=1e-6)
+    shares = pd.read_csv(hostile / "report-tables/site-shares.csv", index_col="quantity")
+    assert shares.share["harmonized"] == pytest.approx(0, abs=1e-6)
+    assert shares.chance["measured"] == pytest.approx(2 / 59)
+
+
+def test_the_page_describes_the_features_that_the_run_used(confounded, hostile):
+    centred = "Each held-out site centred", "0 by construction"
+    others = "Johnson WE", "Fortin JP", "regressed motion out", "Fisher z, less motion", "mean and variance, for each"
+    for folder, said, unsaid in ((hostile, centred, others), (confounded.folder, others, centred)):
+        page = words_of(folder)
+        assert [words for words in (*said, *unsaid) if words in page] == list(said)
+
+
+def test_thresholds_are_probabilities_at_the_folds_mean_prior(confounded):
+    choices, tables = confounded.selection, confounded.folder / "report-tables"
+    pd.testing.assert_frame_equal(pd.read_csv(tables / "selection.csv"), choices, check_dtype=False, atol=1e-6)
+    prior = np.average(logit(choices.threshold[1:]), weights=confounded.sites.n[choices.held_out[1:]])
+    thresholds = pd.read_csv(tables / "roc.csv").threshold[-2:0:-1].to_numpy()
+    near = np.abs(BOUNDARIES) < 3
+    assert prior < -0.3
+    assert logit(thresholds[near]) == pytest.approx(BOUNDARIES[near] + prior, abs=1e-4)
+
+
+def test_a_model_without_validation_is_not_said_to_have_chosen(confounded):
+    finished = load_run(RunFolder(confounded.folder))
+    study, results = finished.study, finished.results
+    assert (on_unvalidated(study, results), "inner folds chose" in on_choices(study, results)) == ("", True)
+    for choice in results.selection[:2]:
+        choice.validated = 0
+    assert not on_choices(study, results)
+    assert "nothing for the final model and 1 of the 3 folds" in on_unvalidated(study, results)
+
+
+def test_the_briefing_counts_the_bytes_that_were_released(confounded):
+    finished = load_run(RunFolder(confounded.folder))
+    volumes = Volumes(proposal_of(finished.study, finished.results.sites))
+    sent = {name: entry.bytes / 3 for name, entry in finished.ledger.topics.items()}
+    assert volumes.training("selection") == sent["train_selection"]
+    assert volumes.training("model") == sent["train"] / finished.results.rounds * 6
+    assert volumes.validation() == sent["validate"]
+    assert volumes.moments() == sent["fit"] + sent["fit_selection"] + sent["fit_halves"]
+
+
+def test_the_briefing_names_blocks_moments_and_what_is_left_in(tmp_path, capsys):
+    hospitals = Hospitals(tmp_path)
+    hospitals.prepare(hospitals.rows[:30].assign(sex="F"))
+    proposal = hospitals.propose(model={"name": "brainib"}, features={"harmonize": "pooled", "regress": "age,sex"})
+    approve(hospitals.here, proposal, quiet=False)
+    briefing = capsys.readouterr().out
+    expected = "features.harmonize pooled", "--no-selection", "this site alone", "out age.", "leaves in sex:"
+    assert [words for words in expected if words not in briefing] == []
+    larger = proposal_of(proposal.study, "abcde")
+    assert "--no-selection" in policy_objection(larger, Policy(min_sites=4), exposed=False).explanation
+    assert "--no-selection" not in policy_objection(proposal, Policy(min_sites=4), exposed=False).explanation
+
+
 def test_a_run_without_explanations_has_a_report_that_counts_no_small_group(cohort, tmp_path):
     def blank(frame):
         frame.loc[0, "diagnosis"] = ""
@@ -122,6 +220,7 @@ def test_a_run_without_explanations_has_a_report_that_counts_no_small_group(coho
     page = (results.folder / "report.html").read_text()
     assert "<td>No label</td><td>fewer than 5</td>" in page
     assert "This run has no explanations" in page
+    assert ("inner folds" in page, "something else" in page, results.selection.empty) == (False, False, True)
     with pytest.raises(brainib.BrainibError, match="--no-explain"):
         _ = results.edges
 

@@ -6,6 +6,7 @@ from rich.filesize import decimal
 
 from brainib.display import Display
 from brainib.site.census import ANY_CENSUS, census_lines
+from brainib.site.training import ANY_TRAINING, Volumes, on_blocks, on_regression, training_lines
 from brainib_client.census import Census
 from brainib_client.consent.review import Review
 from brainib_client.consent.rules import model_objection
@@ -15,9 +16,6 @@ from brainib_core.errors import listed
 from brainib_core.evaluation.counts import BINS
 from brainib_core.models.settings import has_box_cox
 from brainib_core.protocol.identity import Card
-from brainib_core.protocol.jobs import job_bytes
-from brainib_core.protocol.layouts import Layouts
-from brainib_core.protocol.proposal import Proposal
 from brainib_core.protocol.requests import LOSSES, Classes
 from brainib_core.protocol.study import Study
 
@@ -26,6 +24,7 @@ _CLASSES = {
     Classes.ONE: "there is one class only",
     Classes.SMALL: "a class is too small to report",
 }
+_INNER_FOLDS = "Inner folds train for as many rounds before that, to choose its settings. "
 _FURTHER = {"baseline": "a linear baseline", "halves": "models of half the sites, also with shuffled labels"}
 _OPTIONAL = {
     "folds": "With k-fold or a holdout, those scores and counts are sent for each fold, which can be one block.",
@@ -33,6 +32,10 @@ _OPTIONAL = {
     "subgroups": "For subgroups, once for each fold, masked: each subgroup's 4 counts and its AUC.",
     "masks": "For GNNExplainer, once, masked: the size and the summed masks of each class in each subgroup.",
 }
+_PROBES = (
+    "; and the AUC, its variance and the number right, with edges or parts of the model changed, and from age, sex "
+    "and motion alone"
+)
 _LIMITS = (
     "\nOf a masked value, the coordinator can read only the sum over sites. By comparing models or studies, it can "
     "still estimate this site's group averages. A coordinator that alters its software to craft the weights can "
@@ -59,7 +62,9 @@ def brief(display: Display, site: SiteFolder, reviewed: Review) -> None:
         "min_group": study.min_group,
         "min_sites": reviewed.proposal.min_sites,
     } | study.protocol.model_dump()
-    settings |= {f"explain.{name}": value for name, value in study.explain.model_dump().items()}
+    for table in ("features", "selection", "explain"):
+        values = getattr(study, table).model_dump(mode="json")
+        settings |= {f"{table}.{name}": value for name, value in values.items()}
     settings |= {f"denoising.{name}": value for name, value in study.denoising}
     settings |= study.folds.model_dump(exclude_none=True) if study.in_blocks else {}
     settings |= {"subgroups": study.subgroups.model_dump(exclude_defaults=True)} if study.subgroups else {}
@@ -67,6 +72,7 @@ def brief(display: Display, site: SiteFolder, reviewed: Review) -> None:
         f"Study {reviewed.id}\nOnly the coordinator at {kit.address}, fingerprint {kit.fingerprint()}, can run it.\n\n"
         f"It trains the model {settings.pop('name')} to tell {study.label.positive} from {study.label.negative}, on "
         f"connectivity between {views}, for up to {study.training.rounds} rounds. "
+        f"{_INNER_FOLDS * study.selection.enabled}"
         f"{test}\n"
         f"Settings: {', '.join(f'{name} {value}' for name, value in settings.items())}.\n"
     )
@@ -86,7 +92,12 @@ def show_messages(display: Display) -> None:
         "Every round",
         scored=True,
         measured=True,
-        others=[*ANY_CENSUS, *_OPTIONAL.values(), *_explained(", and for ".join(_FURTHER.values()), None)],
+        others=[
+            *ANY_CENSUS,
+            *ANY_TRAINING,
+            *_OPTIONAL.values(),
+            *_explained(", and for ".join(_FURTHER.values()), None),
+        ],
     )
 
 
@@ -102,7 +113,9 @@ def _show_cohort(display: Display, reviewed: Review) -> None:
     if reviewed.trimmed:
         display.say(f"{reviewed.trimmed} more are left out, to keep this cohort apart from one already released.")
     display.division(study, [cohort])
-    display.covariates([cohort])
+    display.covariates(study, [cohort])
+    for line in filter(None, (on_regression(study, cohort), on_blocks(reviewed.proposal))):
+        display.say(line)
     display.exclusions(cohort.exclusions, None)
 
 
@@ -125,23 +138,22 @@ def _show_peers(display: Display, own: Card, reviewed: Review) -> None:
 
 
 def _show_study_messages(display: Display, reviewed: Review) -> None:
-    from brainib_core.models.registry import state_size  # It loads PyTorch.
-
     proposal, study = reviewed.proposal, reviewed.proposal.study
-    size, jobs = state_size(study.model, study.regions, study.extras), len(proposal.jobs("model"))
+    volumes, jobs = Volumes(proposal), len(proposal.jobs("model"))
     subjects, classes = describe_cohort(reviewed.cohort, study.min_group)
-    each, scored = jobs * job_bytes(size), study.evaluate != "none"
+    scored = study.evaluate != "none"
     _show(
         display,
         f"that there are {subjects} subjects, and that {_CLASSES[classes]}",
-        f"{'the model' if jobs == 1 else f'each of {jobs} models'} of {size:,} weights",
-        f"Every round ({decimal(each)}; at most {decimal(each * study.training.rounds)} in all)",
+        f"{'the model' if jobs == 1 else f'each of {jobs} models'} of {volumes.weights:,} weights",
+        volumes.every_round("model"),
         scored=scored,
         measured=scored and classes != Classes.SMALL,
         others=[
             *census_lines(Census(reviewed.cohort, study, reviewed.history), study),
+            *training_lines(volumes),
             *_optional(study, jobs),
-            *_explained(_further_training(proposal, size), study),
+            *_explained(_further_training(volumes), study),
         ],
     )
     if reviewed.exposed:
@@ -152,14 +164,9 @@ def _show_study_messages(display: Display, reviewed: Review) -> None:
     display.say(_LIMITS)
 
 
-def _further_training(proposal: Proposal, size: int) -> str:
+def _further_training(volumes: Volumes) -> str:
     """Name the trainings that the explanations add, with the most that they send."""
-    layouts = Layouts(proposal.study, size)
-    sizes = {
-        _FURTHER[stage]: len(proposal.jobs(stage)) * job_bytes(layouts.state_size(stage)) * settings.training.rounds
-        for stage, settings in layouts.stages.items()
-        if stage in _FURTHER
-    }
+    sizes = {_FURTHER[stage]: volumes.training(stage) for stage in volumes.stages if stage in _FURTHER}
     return ", and for ".join(f"{what} (at most {decimal(total)})" for what, total in sizes.items() if total)
 
 
@@ -176,17 +183,19 @@ def _optional(study: Study, jobs: int) -> list[str]:
 def _explained(further: str, study: Study | None) -> list[str]:
     if study and not study.explain.enabled:
         return []
-    probes = "; and the AUC, its variance and the number right, with edges or parts of the model changed"
-    probes *= not study or study.cross_validated
+    probes = _PROBES * (not study or study.cross_validated)
     subgraphs = "each class's mean subgraph, also with edges added, and its nodal measures; "
     subgraphs *= not (study and study.uses_gnnexplainer)
     return [
         *([f"For the explanations, every round, masked: the same updates for {further}."] if further else []),
         "For the explanations, once, masked: which edges are observed here, and each edge's mean connectivity, mask, "
         "and importance to each model.",
+        "To compare the sites, once, masked: which edges everyone here has; each edge's mean and mean size as the "
+        "model reads it; the mean score; and the overall variances of these.",
         f"For the explanations, once, masked, and zeros if this site's figures are withheld: {subgraphs}"
-        "each edge's class difference, its variance and its "
-        f"weight, and whether they were adjusted for age, sex and motion{probes}.",
+        "each edge's class difference, its variance and its weight, and whether they were adjusted for age, sex and "
+        "motion; which of those three may be set against the class here, and the "
+        f"sums of their standardised products with each other and with the class{probes}.",
     ]
 
 

@@ -99,12 +99,16 @@ def policy_objection(proposal: Proposal, policy: Policy, *, exposed: bool) -> Ob
         why = f"A dropout above {_MAX_DROPOUT} would rest a value on very few subjects."
         return Objection(Code.AGAINST_POLICY, f"{why} Ask the coordinator to change the study.")
     if proposal.contributors < policy.min_sites and not exposed:
+        inner = proposal.jobs("selection") if proposal.study.selection.enabled else []
+        too_few = any(job.half and len(job.half) < policy.min_sites for job in inner)
         return Objection(
             Code.AGAINST_POLICY,
             f"Only {proposal.contributors} of the sites add to a sum, and this site's policy asks for "
             f"{policy.min_sites}, so the coordinator will see this site's updates. To take part all the same, "
             "approve with --accept-exposure. If the roster is large enough, ask the coordinator to raise "
-            "--min-sites instead.",
+            "--min-sites instead."
+            + " The inner folds train on too few sites whatever that is, so ask for --no-selection too."
+            * too_few,
         )
     return None
 
@@ -125,13 +129,17 @@ def cohort_objection(study: Study, members: Members, approvals: Sequence[Approva
     groups += [split.smaller_part for split in splits(cohorts, members)]
     groups += explained_groups(cohorts, members)
     if (smallest := min(filter(None, groups), default=least)) < least:
+        inner_blocks = not study.in_blocks and any(member and member.block is not None for member in members.values())
         return Objection(
             Code.COHORT_CHANGED,
             f"This cohort differs from what was released in study {listed(approval.id for approval in released)} by "
             f"a group of {smallest}, fewer than min_group = {least}, whom the coordinator could isolate by "
             "subtraction. In studies with explanations each class counts on its own, and so do changes to age, sex or "
-            "motion. Subjects who were split for k-fold or into subgroups cannot be split again by another label or "
-            "other subgroups. Wait for more subjects, or approve with --trim, which leaves out enough of them.",
+            "motion. Subjects who were split for k-fold, for inner folds or into subgroups cannot be split again by "
+            "another label or other subgroups. Wait for more subjects, or approve with --trim, which leaves out enough "
+            "of them."
+            + " This study has blocks only for its inner folds: with another label, ask for --no-selection."
+            * inner_blocks,
         )
     return None
 
