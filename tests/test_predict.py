@@ -1,6 +1,8 @@
 """Scoring new subjects at a site."""
 
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -11,7 +13,9 @@ from sklearn.preprocessing import StandardScaler
 
 import brainib
 from brainib import BrainibError
-from helpers import command, run
+from brainib_client.learner import Learner
+from brainib_core.model_file import load_model
+from helpers import command, edited, run
 from hospitals import approve
 
 
@@ -34,7 +38,36 @@ class Newcomer:
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("trained")
     scans, table = brainib.SyntheticCohort(sites=(50, 30, 30), regions=12, effect=0.7).write(root)
-    return sorted(scans.iterdir()), pd.read_csv(table), run(scans, table, root / "run", model="brainib")
+    results = run(scans, table, root / "run", {"model": "brainib", "selection": {"strengths": [1]}}, rounds=6)
+    return sorted(scans.iterdir()), pd.read_csv(table), results
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    """A cohort with few patients. Its first site has an extreme age, a missing one, a third sex and a lost region."""
+    root = tmp_path_factory.mktemp("awkward")
+    scans, table = brainib.SyntheticCohort(sites=(32, 30, 30), regions=12, prevalence=(0.3,) * 3).write(root)
+    rows = pd.read_csv(table, dtype=str)
+    rows.loc[0, "age"], rows.loc[1, "age"], rows.loc[2, "sex"] = "400", "", "9"
+    rows.to_csv(table, index=False)
+    path = scans / "sub-0004_timeseries.tsv"
+    pd.read_csv(path, sep="\t").assign(region_3=0).to_csv(path, sep="\t", index=False)
+    return sorted(scans.iterdir()), table
+
+
+@pytest.fixture(scope="module")
+def regressing(awkward, tmp_path_factory):
+    settings = {"features": {"regress": True}, "evaluate": "none"}
+    return run(awkward[0][0].parent, awkward[1], tmp_path_factory.mktemp("regressing") / "run", settings).folder
+
+
+@pytest.fixture
+def listed(awkward, regressing, tmp_path):
+    """A newcomer with a frozen reference, for a model that regresses, and a table without sites or labels."""
+    site = Newcomer(tmp_path, awkward[0], regressing)
+    site.table = edited(awkward[1], tmp_path / "new.csv", lambda rows: rows.drop(columns=["site", "diagnosis"]))
+    site.scores = site.predict(reference=site.reference, participants=site.table).scores.set_index("subject")
+    return site
 
 
 @pytest.fixture
@@ -49,6 +82,85 @@ def test_a_site_with_its_whole_cohort_as_reference_repeats_its_held_out_figures(
         results.sites.auc["site-1"]
     )
     assert (scores.prediction == table.diagnosis[:50]).mean() == pytest.approx(results.sites.accuracy["site-1"])
+
+
+@pytest.mark.parametrize(
+    ("model", "features"),
+    [
+        ("brainib", {"connectivity": "root", "regress": True}),
+        ("linear", {"connectivity": "root", "regress": ["sex", "motion"], "harmonize": "combat"}),
+        ("linear", {"harmonize": "pooled"}),
+    ],
+)
+def test_a_held_out_site_gets_the_scores_that_the_study_gave_it(awkward, tmp_path, monkeypatch, model, features):
+    (scans, table), given, scores = awkward, {}, Learner.scores
+
+    def scoring(learner, job, *arguments):
+        found = scores(learner, job, *arguments)
+        if job.held_out == "site-1" and len(found):
+            given.update(zip(learner.everyone.secrets, found, strict=True))
+        return found
+
+    monkeypatch.setattr(Learner, "scores", scoring)
+    settings = {"model": model, "features": features, "selection": {"enabled": True, "strengths": [1]}}
+    fold = run(scans[0].parent, table, tmp_path / "run", settings, rounds=4).folder / "folds" / "site-1.safetensors"
+    prior, folder = float(load_model(fold)[0].fitted.prior), tmp_path / "site"
+    own = edited(table, tmp_path / "own.csv", lambda rows: rows[rows.site == "site-1"])
+    brainib.site.init("site-1", scans=scans[0].parent, participants=own, folder=folder, quiet=True)
+    stored = brainib.site.prepare(folder=folder, quiet=True).manifest.subjects
+    expected = np.array([given[subject.scans[0].digest] for subject in stored])
+    for options in ({}, {"reference": scans[:32], "participants": table, "refit": True}):
+        found = brainib.site.predict(fold, scans[:32], folder=folder, quiet=True, **options).scores
+        np.testing.assert_allclose(found.log_odds, expected + prior, atol=1e-5)
+        assert list(found.prediction == "patient") == list(expected > 0)
+    assert found.note.str.contains(f"patient above a probability of {1 / (1 + np.exp(-prior)):.3f}").all()
+
+
+def test_a_value_that_is_not_taken_as_it_stands_is_noted(listed):
+    notes = listed.predict(listed.reference, participants=listed.table).scores.note
+    assert notes[0].startswith("age 400 is beyond the reference's range")
+    assert notes[1].startswith("age is missing, so the reference's mean was used")
+    assert notes[2].startswith("sex is 9, so")
+    assert notes[3].startswith("This is research")
+
+
+def test_a_row_gives_the_same_bits_alone_in_other_spellings_and_for_each_session(listed, tmp_path):
+    rows = pd.read_csv(listed.table).set_index("participant_id")
+    for name in rows[30:50].drop_duplicates("sex").index:  # Alone, neither has the other's code beside theirs.
+        (sessions := tmp_path / name).mkdir()
+        for session in "ab":
+            shutil.copy(listed.new / f"{name}_timeseries.tsv", sessions / f"{name}_ses-{session}.tsv")
+        age, sex, motion = rows.loc[name]
+        word = {"F": "female", "M": "male"}[sex]
+        (table := sessions / "table.tsv").write_text(f"ID\tGender\tAge\tFD\n{name[-2:]}\t{word}\t{age}y\t{motion}")
+        assert list(listed.predict(sessions, participants=table).scores.log_odds) == [listed.scores.log_odds[name]] * 2
+
+
+def test_without_a_row_or_in_other_codes_of_sex_nobody_is_scored(listed, tmp_path):
+    def change(rows):
+        rows.loc[31, "sex"] = "2"
+        return rows.drop(30)
+
+    scores = listed.predict(participants=edited(listed.table, tmp_path / "t.csv", change)).scores.set_index("subject")
+    assert "Not scored, no row" in scores.note["sub-0031"]
+    assert "Not scored, unknown sex code" in scores.note["sub-0032"]
+    pd.testing.assert_series_equal(scores.log_odds.dropna(), listed.scores.log_odds[2:], check_exact=True)
+
+
+def test_a_table_that_will_not_do_is_refused_with_the_next_step(listed, tmp_path):
+    with pytest.raises(BrainibError, match=r"regresses out age, sex, motion.*Give --participants"):
+        listed.predict()
+    with pytest.raises(BrainibError, match=r"regresses out motion, for which .* has no column"):
+        listed.predict(participants=edited(listed.table, tmp_path / "t.csv", lambda rows: rows.drop(columns="mean_fd")))
+    short = edited(listed.table, tmp_path / "t.csv", lambda rows: rows[2:])
+    with pytest.raises(BrainibError, match="2 reference scans have no row"):
+        listed.predict(participants=short, reference=listed.reference, refit=True)
+
+
+def test_forgetting_takes_the_frozen_covariates_too_and_needs_no_pytorch(listed):
+    script = "import sys, brainib; brainib.site.forget('1', folder=sys.argv[1]); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script, listed.folder], check=True, capture_output=True)
+    assert not list((listed.folder / "references").iterdir())
 
 
 def test_one_at_a_time_gives_the_same_bits_and_each_has_their_own_subgraph(site):

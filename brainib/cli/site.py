@@ -173,6 +173,9 @@ def predict(
     model: Annotated[Path, Argument(help="A run's model.safetensors.", metavar="MODEL")],
     scans: Annotated[list[Path], Option(help="A scan or a folder of them; one for each view.")],
     out: Annotated[Path | None, Option(help="A folder for predictions.csv and subgraphs.csv.")] = None,
+    participants: Annotated[
+        Path | None, Option(help="A table of age, sex and motion, if the model needs them. By default, the site's.")
+    ] = None,
     reference: Annotated[
         list[Path] | None, Option(help="The site's reference scans, the first time. By default, the store.")
     ] = None,

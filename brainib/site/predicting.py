@@ -1,5 +1,6 @@
 """``brainib site predict``: scoring new subjects with a trained model, at the site alone."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,14 +12,17 @@ import torch
 from brainib.display import Display
 from brainib.region_tables import Paths, as_paths, view_regions
 from brainib.site import FOLDER
+from brainib.site.listing import Listing
 from brainib.site.referencing import read_scans, site_reference
 from brainib_client.engine import Engine
 from brainib_client.exclusions import Exclusion
 from brainib_client.folder import SiteFolder
+from brainib_client.new_scans import NewSubject
+from brainib_client.reference import Reference
 from brainib_client.scoring import Scored, score_subject
 from brainib_core.connectome.edge_table import edge_table
 from brainib_core.connectome.regions import Regions
-from brainib_core.errors import BrainibError
+from brainib_core.errors import BrainibError, listed
 from brainib_core.explain.plan import top_edges
 from brainib_core.files import is_present, make_private_folder, require_vacant
 from brainib_core.model_file import load_model
@@ -46,6 +50,7 @@ def predict(
     scans: Paths,
     *,
     out: str | Path | None = None,
+    participants: str | Path | None = None,
     reference: Paths = (),
     refit: bool = False,
     region_table: Paths = (),
@@ -63,8 +68,10 @@ def predict(
         A time series or a folder of them, for each of the model's views.
     out
         A folder for ``predictions.csv`` and ``subgraphs.csv``.
+    participants
+        A table of age, sex and motion, for a model that regresses them out. By default, the site's own.
     reference
-        The scans from which the site's mean and spread of each edge are frozen, the first time. By default, the store.
+        The scans from which the site's statistics of each edge are frozen, the first time. By default, the store.
     refit
         Replace the frozen statistics.
     region_table
@@ -78,33 +85,34 @@ def predict(
     regions, weights = view_regions(study, region_table), FlatModel(trained).state.numpy()
     if out is not None:
         _check_out(Path(out), overwrite)
-    with steady_pool() as pool:
-        subjects, left_out = read_scans(site, header, as_paths(scans), pool)
-        if not subjects:
-            display.exclusions(left_out, None)
-            raise BrainibError(f"No scan can be scored. For example, {left_out[0].reason}: {left_out[0].detail}.")
-        statistics = site_reference(site, header, as_paths(reference), pool, refit=refit)
-    with Engine(study, choose_hardware("cpu", "float32")) as engine:
-        scored = engine.run(lambda one: score_subject(engine, study, weights, one.edges, statistics), subjects)
+    listing = Listing(site, study, participants)
+    with steady_pool() as pool, Engine(study, choose_hardware("cpu", "float32")) as engine:
+        subjects, left_out = read_scans(site, header, as_paths(scans), listing, pool)
+        _require_any(subjects, left_out, display)
+        statistics = site_reference(site, header, as_paths(reference), listing, pool, engine, refit=refit)
+        if statistics.adjustment:
+            subjects, unlisted = listing.new(subjects, statistics.adjustment)
+            _require_any(subjects, left_out := left_out + unlisted, display)
+        scored = engine.run(lambda one: score_subject(engine, study, weights, one, statistics), subjects)
     by_name = {one.subject.id: result for one, result in zip(subjects, scored, strict=True)}
-    notes = {
-        one.subject.id: list(dict.fromkeys(note for scan in one.subject.scans for note in scan.quality.notes))
-        for one in subjects
-    }
-    predictions = Predictions(_scores(by_name, notes, left_out, study), _subgraphs(by_name, study, regions))
+    notes = {one.subject.id: one.all_notes() for one in subjects}
+    rule = _decision_rule(study, trained.fitted.log_odds(0.0))
+    predictions = Predictions(_scores(by_name, notes, rule, left_out, study), _subgraphs(by_name, study, regions))
     site.audit.add("predicted", group=len(subjects))
     if out is not None:
         make_private_folder(Path(out))
         for name, table in zip(("predictions", "subgraphs"), predictions, strict=True):
             write_csv(Path(out, f"{name}.csv"), list(table.columns), table.itertuples(index=False))
     _show(display, predictions, study, len(subjects))
+    if rule:
+        display.say(f"{rule}, not 0.5: that is its share of the subjects who calibrated the model.")
     display.exclusions(left_out, None)
     for name, own in notes.items():
         if own:
             display.say(f"{name}: {'; '.join(own)}.")
-    display.say(
-        f"Edges were scaled by this site's {statistics.subjects} frozen reference scans. Nothing left the site."
-    )
+    if participants and not study.features.regress:
+        display.say("The model regresses nothing out, so --participants was not read.")
+    display.say(f"{_treatment(study, statistics)} Nothing left the site.")
     display.say(f"Every score and subgraph is in {out}." if out else "Add --out DIR for every score and subgraph.")
     display.say(NOTICE)
     return predictions
@@ -117,8 +125,35 @@ def _check_out(out: Path, overwrite: bool) -> None:
         raise BrainibError(f"{out} holds predictions. Choose another --out folder, or add --overwrite.")
 
 
+def _require_any(subjects: Sequence[NewSubject], left_out: Sequence[Exclusion], display: Display) -> None:
+    if not subjects:
+        display.exclusions(left_out, None)
+        raise BrainibError(f"No scan can be scored. For example, {left_out[0].reason}: {left_out[0].detail}.")
+
+
+def _decision_rule(study: Study, log_odds: float) -> str:
+    """Say at which probability the prediction changes, unless that is 0.5."""
+    threshold = f"{1 / (1 + math.exp(-log_odds)):.3f}"
+    return (
+        "" if threshold == "0.500" else f"The prediction is {study.label.positive} above a probability of {threshold}"
+    )
+
+
+def _treatment(study: Study, reference: Reference) -> str:
+    """Say what the reference did to the edges."""
+    scans = f"this site's {reference.subjects} frozen reference scans"
+    scaled = {"site": scans, "combat": f"ComBat, from {scans}", "pooled": "the training sites' pooled statistics"}
+    said = [f"Edges were scaled by {scaled[study.features.harmonize]}."] * study.model.standardize
+    regressed = reference.adjustment.regressed if reference.adjustment else []
+    if regressed:
+        said.append(f"The reference's slopes on {listed(regressed)} were regressed out.")
+    if flat := [name for name in study.features.regress if name not in regressed]:
+        said.append(f"Too few reference scans differ in {listed(flat)} for a slope, so that stays in, as in a study.")
+    return " ".join(said)
+
+
 def _scores(
-    scored: dict[str, Scored], notes: dict[str, list[str]], left_out: Sequence[Exclusion], study: Study
+    scored: dict[str, Scored], notes: dict[str, list[str]], rule: str, left_out: Sequence[Exclusion], study: Study
 ) -> pd.DataFrame:
     log_odds = torch.tensor([result.log_odds for result in scored.values()], dtype=torch.float64)
     rows = [
@@ -127,7 +162,7 @@ def _scores(
             study.label.positive if scored[name].positive else study.label.negative,
             chance,
             value,
-            "; ".join([*notes[name], NOTICE]),
+            "; ".join(filter(None, [*notes[name], rule, NOTICE])),
         )
         for name, value, chance in zip(scored, log_odds.tolist(), log_odds.sigmoid().tolist(), strict=True)
     ]

@@ -9,16 +9,21 @@ import numpy as np
 
 from brainib.configuration import Reading
 from brainib.site.data import SiteData, read_data
+from brainib.site.listing import Listing, stored_coding
 from brainib.views import SURVEYED, Formats, holds_several_atlases, site_reader, with_atlases
 from brainib_client.consent import erasure, rules
 from brainib_client.consent.approvals import Approvals
+from brainib_client.covariates import Coding
+from brainib_client.engine import Engine
 from brainib_client.exclusions import Exclusion
+from brainib_client.finding.runs import combined
 from brainib_client.finding.views import ScanFiles
 from brainib_client.folder import SiteFolder
 from brainib_client.identifiers import possible_keys
 from brainib_client.layout import ViewFormat
 from brainib_client.new_scans import NewSubject, by_subject, model_views, read_subject, scan_views
-from brainib_client.reference import MIN_REFERENCE_SCANS, Reference, fit_reference, freeze, frozen
+from brainib_client.reference import MIN_REFERENCE_SCANS, Reference, freeze, frozen
+from brainib_client.scoring import fit_reference
 from brainib_client.store import region_digest
 from brainib_client.table import column_key
 from brainib_core.errors import BrainibError
@@ -27,12 +32,12 @@ from brainib_core.protocol.study import Study
 
 
 def read_scans(
-    site: SiteFolder, header: Header, paths: Sequence[Path], pool: Executor
+    site: SiteFolder, header: Header, paths: Sequence[Path], listing: Listing, pool: Executor
 ) -> tuple[list[NewSubject], list[Exclusion]]:
     """Return the usable subjects in these files or folders, and the reasons for the rest."""
     study, forgotten = header.study, site.forgotten()
     data = read_data(site)
-    views = _views(scan_views(paths, [site.path], data.choice), study, data)
+    views = _views(scan_views(paths, [site.path, *filter(None, [listing.path])], data.choice), study, data)
     judge = Formats(data, study.denoising, site.path)
     formats = [_view_format(site, data, study, at, view, judge) for at, view in enumerate(views)]
     reader = site_reader(formats, study.graphs, study.denoising, data, site.keys.name)
@@ -44,12 +49,20 @@ def read_scans(
         elif site.pseudonyms(read.subject) & forgotten or erasure.mentions(read.subject.id, site, forgotten):
             left_out.append(Exclusion(read.subject.id, "forgotten", "this site has erased them"))
         else:
-            usable.append(read)
+            runs = combined(files[read.subject.id][0]) or ()
+            usable.append(read._replace(files=views[0]._replace(runs=list(runs))))
     return usable, left_out
 
 
 def site_reference(
-    site: SiteFolder, header: Header, paths: Sequence[Path], pool: Executor, *, refit: bool
+    site: SiteFolder,
+    header: Header,
+    paths: Sequence[Path],
+    listing: Listing,
+    pool: Executor,
+    engine: Engine,
+    *,
+    refit: bool,
 ) -> Reference:
     """Return the site's statistics for a model, fitting and freezing them the first time."""
     study = header.study
@@ -57,9 +70,14 @@ def site_reference(
         before = None if refit else frozen(site, study.digest())
         if before and before.pseudonyms & site.forgotten():  # An erasure was interrupted.
             before = None
+        if before and study.features.regress and not before.adjustment:
+            before = None
         if before and not paths:
             return before
-        subjects, trained = (read_scans(site, header, paths, pool)[0], False) if paths else _stored(site, header)
+        if paths:
+            subjects, trained, coding = read_scans(site, header, paths, listing, pool)[0], False, None
+        else:
+            subjects, trained, coding = _stored(site, header)
         subjects = list({one.subject.scans[0].digest: one for one in subjects}.values())  # A copy counts once.
         if len(subjects) < (study.min_group if trained else max(MIN_REFERENCE_SCANS, study.min_group)):
             raise BrainibError(
@@ -67,7 +85,6 @@ def site_reference(
                 f"scans or more, and there are {len(subjects)} usable ones. Give --reference a folder of scans from "
                 "the same scanner. They need no labels, and should mix patients and controls as training did."
             )
-        views = [np.array([one.edges[at] for one in subjects]) for at in range(len(study.views))]
         tokens = set[str]().union(*(site.pseudonyms(one.subject) for one in subjects))
         names = (key for one in subjects for key in possible_keys(one.subject.id)) if paths else ()
         named = {site.keys.pseudonym("subject", *key) for key in names}  # So that `site forget ID` finds a file.
@@ -76,17 +93,21 @@ def site_reference(
                 f"This site's statistics for the model are frozen, from {before.subjects} other scans. Leave "
                 "--reference out, or add --refit: new scores will then not be comparable with earlier ones."
             )
-        if not before:
-            freeze(site, study, before := fit_reference(views, tokens | named, study))
-            site.audit.add("referenced", group=len(subjects))
-        return before
+        if before:
+            return before
+        if not coding:
+            subjects, coding = listing.reference(subjects)
+        (fitted,) = engine.run(lambda members: fit_reference(study, members, coding, tokens | named), [subjects])
+        freeze(site, study, fitted)
+        site.audit.add("referenced", group=len(subjects))
+        return fitted
 
 
-def _stored(site: SiteFolder, header: Header) -> tuple[list[NewSubject], bool]:
-    """Return the store's subjects, and whether they are those with whom the site trained this model."""
+def _stored(site: SiteFolder, header: Header) -> tuple[list[NewSubject], bool, Coding | None]:
+    """Return the store's subjects, whether they are those with whom the site trained this model, and their codes."""
     with site.lock:
         if not site.has_store():
-            return [], False
+            return [], False, None
         store, study, forgotten = site.store(), header.study, site.forgotten()
         if objection := rules.data_objection(study, store.manifest):
             raise BrainibError(f"The store cannot be the reference, so give --reference. {objection.explanation}")
@@ -99,7 +120,7 @@ def _stored(site: SiteFolder, header: Header) -> tuple[list[NewSubject], bool]:
             if not site.pseudonyms(subject) & forgotten
         ]
     members = [one for one in stored if cohorts and site.pseudonym(one.subject.id) in cohorts[-1]]
-    return members or stored, bool(members)
+    return members or stored, bool(members), stored_coding(site, store.manifest, study) if stored else None
 
 
 def _views(found: list[ScanFiles], study: Study, data: Reading) -> list[ScanFiles]:

@@ -15,23 +15,33 @@ def _rests_on_a_group(contrast: NDArray[np.float64], min_group: int) -> bool:
     return bool(squares.sum() > 1e-12 and squares.max() * min_group <= squares.sum() * (1 + 1e-9))
 
 
-def usable_covariates(covariates: NDArray[np.float64], min_group: int) -> NDArray[np.float64]:
-    """Centre a site's covariates [subjects, kinds], with zeros for one that would single subjects out.
-
-    A missing value becomes the mean: leaving that subject out of one sum would expose them by subtraction.
-    """
-    usable = np.zeros_like(covariates)
-    for column, centred in zip(covariates.T, usable.T, strict=True):
-        known = np.isfinite(column)
-        values = column[known]
+def fit_covariates(covariates: NDArray[np.float64], min_group: int) -> NDArray[np.float64]:
+    """Return each covariate's two bounds, centre and scale [4, kinds], or NaN if it would single subjects out."""
+    transform = np.full((4, covariates.shape[1]), np.nan)
+    for column, own in zip(covariates.T, transform.T, strict=True):
+        values = column[np.isfinite(column)]
         while len(values) - np.unique(values, return_counts=True)[1].max(initial=0) >= min_group:
             deviations = values - values.mean()
             if _rests_on_a_group(deviations, min_group):
-                centred[known] = deviations / np.linalg.norm(deviations)
+                own[:] = values.min(), values.max(), values.mean(), np.linalg.norm(deviations)
                 break
             rest = values[values != values[np.abs(deviations).argmax()]]
             values = values.clip(rest.min(), rest.max())  # The most extreme value moves to the next one.
-    return usable
+    return transform
+
+
+def centred_covariates(covariates: NDArray[np.float64], transform: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Clip, centre and scale covariates [subjects, kinds] as ``fit_covariates`` found.
+
+    A missing value becomes the mean: leaving that subject out of one sum would expose them by subtraction.
+    """
+    lowest, highest, centre, scale = transform
+    return np.asarray(np.nan_to_num((covariates.clip(lowest, highest) - centre) / scale))
+
+
+def usable_covariates(covariates: NDArray[np.float64], min_group: int) -> NDArray[np.float64]:
+    """Centre a site's covariates [subjects, kinds], with zeros for one that would single subjects out."""
+    return centred_covariates(covariates, fit_covariates(covariates, min_group))
 
 
 def effect_sums(edges: Tensor, labels: Tensor, covariates: Tensor, min_group: int) -> Tensor:

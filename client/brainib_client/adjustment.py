@@ -1,10 +1,17 @@
 """Regressing age, sex and motion out of the features. The slopes are the site's own, and never leave it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
+from brainib_client.covariates import Coding
+from brainib_client.exclusions import Unusable
 from brainib_client.inputs import Edges
-from brainib_core.explain.effects import usable_covariates
+from brainib_client.reference import Adjustment
+from brainib_client.store import Subject
+from brainib_core.errors import listed
+from brainib_core.explain.effects import centred_covariates, fit_covariates, usable_covariates
 from brainib_core.explain.plan import COVARIATES
 from brainib_core.protocol.study import Study
 
@@ -45,7 +52,42 @@ def without(views: Edges, columns: NDArray[np.float64]) -> Edges:
     """Subtract what the covariates explain. Each edge keeps its mean."""
     if not columns.any():
         return views
-    return [(edges - np.einsum("sk,ke->se", columns, slopes(edges, columns))).astype(np.float32) for edges in views]
+    return [_less(edges, columns, slopes(edges, columns)) for edges in views]
+
+
+def fit_adjustment(views: Edges, subjects: Sequence[Subject], coding: Coding, min_group: int) -> Adjustment:
+    """Fit what a study's scoring regresses out, in a form that serves other subjects too."""
+    transform = fit_covariates(values := coding.values(subjects), min_group)
+    columns = centred_covariates(values, transform)
+    return Adjustment(coding, transform, [slopes(edges, columns) for edges in views])
+
+
+def adjusted(views: Edges, subjects: Sequence[Subject], adjustment: Adjustment) -> Edges:
+    """Subtract what these subjects' covariates explain, by frozen slopes."""
+    columns = centred_covariates(adjustment.coding.values(subjects), adjustment.transform)
+    return [_less(edges, columns, own) for edges, own in zip(views, adjustment.slopes, strict=True)]
+
+
+def substitutions(subject: Subject, adjustment: Adjustment) -> list[str]:
+    """Say which of a subject's values are not taken as they stand. Other codes of sex make them ``Unusable``."""
+    coding, notes = adjustment.coding, []
+    for name in adjustment.regressed:
+        at, cell = COVARIATES.index(name), subject.covariates.get(coding.columns[name], "")
+        value, (lowest, highest) = coding.values([subject])[0, at], adjustment.transform[:2, at]
+        if name == "sex" and not coding.knows_sex(cell or ""):
+            raise Unusable(
+                "unknown sex code", f"{cell} is not among the reference's, {listed(coding.sexes)}: use those"
+            )
+        if np.isnan(value):
+            state = "differs between their rows" if cell is None else f"is {cell}" if cell else "is missing"
+            notes.append(f"{name} {state}, so the reference's mean was used")
+        elif not lowest <= value <= highest:
+            notes.append(f"{name} {cell} is beyond the reference's range, so its nearest end was used")
+    return notes
+
+
+def _less(edges: NDArray[np.float32], columns: NDArray[np.float64], own: NDArray[np.float64]) -> NDArray[np.float32]:
+    return np.asarray(edges - np.einsum("sk,ke->se", columns, own), np.float32)
 
 
 def _leverages(design: NDArray[np.float64]) -> NDArray[np.float64]:

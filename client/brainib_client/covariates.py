@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,14 +20,38 @@ _NEITHER = {"o", "other", "u", "unknown", "x", "d", "diverse", "intersex", "non-
 _YEARS = re.compile(r"\s*(\+|y|yrs?|years?)$", re.IGNORECASE)
 
 
+class Coding(NamedTuple):
+    """A table's column for each covariate, and its codes of sex. The first two of those stand for 0 and 1."""
+
+    columns: dict[str, str]
+    sexes: list[str]
+
+    @classmethod
+    def of(cls, subjects: Sequence[Subject], columns: Mapping[str, str]) -> Coding:
+        """Put the two commonest codes of sex first."""
+        codes = map(_sex_code, _cells(subjects, columns["sex"])) if "sex" in columns else ()
+        common = [code for code, _ in Counter(sorted(filter(None, codes))).most_common()]
+        return cls(dict(columns), sorted(common[:2]) + common[2:])
+
+    def values(self, subjects: Sequence[Subject]) -> NDArray[np.float64]:
+        """Return [subjects, covariates], with NaN where a value is missing or is no number."""
+        values = np.full((len(subjects), len(COVARIATES)), np.nan)
+        for name, column in self.columns.items():
+            read = self._sex if name == "sex" else quantity
+            values[:, COVARIATES.index(name)] = list(map(read, _cells(subjects, column)))
+        return values
+
+    def knows_sex(self, cell: str) -> bool:
+        """Say whether a cell is in these codes, or says that the sex is unknown or neither."""
+        return _sex_code(cell) in {"", *self.sexes, *_NEITHER}
+
+    def _sex(self, cell: str) -> float:
+        return self.sexes.index(code) if (code := _sex_code(cell)) in self.sexes[:2] else math.nan
+
+
 def covariate_values(subjects: Sequence[Subject], columns: Mapping[str, str]) -> NDArray[np.float64]:
-    """Return [subjects, covariates], with NaN where a value is missing or is no number."""
-    values = np.full((len(subjects), len(COVARIATES)), np.nan)
-    for name, column in columns.items():
-        cells = [subject.covariates.get(column) or "" for subject in subjects]
-        parsed = _sexes(cells) if name == "sex" else list(map(quantity, cells))
-        values[:, COVARIATES.index(name)] = parsed
-    return values
+    """Return [subjects, covariates], in these subjects' own codes of sex."""
+    return Coding.of(subjects, columns).values(subjects)
 
 
 def quantity(cell: str) -> float:
@@ -58,8 +83,9 @@ def correction_spread(both: NDArray[np.float64]) -> int | None:
     return int(changes.sum() / changes.max()) if changes.sum() > 1e-20 * (after @ after) else None
 
 
-def _sexes(cells: Sequence[str]) -> list[float]:
-    """Code the two commonest values as 0 and 1."""
-    codes = [None if is_missing(cell) else _SEXES.get(value_key(cell), value_key(cell)) for cell in cells]
-    usual = sorted(code for code, _ in Counter(sorted(filter(None, codes))).most_common(2))
-    return [usual.index(code) if code in usual else math.nan for code in codes]
+def _cells(subjects: Sequence[Subject], column: str) -> list[str]:
+    return [subject.covariates.get(column) or "" for subject in subjects]
+
+
+def _sex_code(cell: str) -> str:
+    return "" if is_missing(cell) else _SEXES.get(value_key(cell), value_key(cell))

@@ -1,4 +1,4 @@
-"""Scans that are in no table: reading them by a model's recipe."""
+"""Scans that are in no store: reading them by a model's recipe."""
 
 import re
 from collections import defaultdict
@@ -23,10 +23,16 @@ _SUBJECT = re.compile(r"(?<![^\W_])sub-[^\W_]+", re.IGNORECASE)
 
 
 class NewSubject(NamedTuple):
-    """A subject without a label, and their Fisher z in each view."""
+    """A subject without a label, and their Fisher z in each view. ``files`` are those of the first view."""
 
     subject: Subject
     edges: list[NDArray[np.float32]]
+    files: ScanFiles | None = None
+    notes: Sequence[str] = ()
+
+    def all_notes(self) -> list[str]:
+        """Return the notes on their scans, then the rest."""
+        return [*dict.fromkeys(note for scan in self.subject.scans for note in scan.quality.notes), *self.notes]
 
 
 def scan_views(paths: Sequence[Path], skip: Sequence[Path], choice: Choice) -> list[ScanFiles]:
