@@ -37,7 +37,7 @@ def contributions_together(
     terms, count = penalty.new_zeros((len(states), 2)), max(len(subjects), 1)
     states = states.detach().requires_grad_()
     for batch in subjects.batches(work.batch_size, least=work.min_group):
-        loss, recorded = torch.vmap(losses, in_dims=(0, None), randomness="different")(states, batch)
+        loss, recorded = torch.vmap(losses, in_dims=(0, None), randomness="same")(states, batch)
         shrink.add_(torch.autograd.grad(loss.sum(), states)[0], alpha=1 / count)
         terms += recorded
     return torch.cat([terms / count, penalty, shrink], dim=1)

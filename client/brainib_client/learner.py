@@ -110,7 +110,9 @@ class Learner:
             self._built = [subjects, subjects if same else self.training(_FINAL, model).take(slice(None))]
             del self._scans
         training = study.training
-        self._stackable = self.model().model.stacks and not training.local_epochs
+        stacks = self.model().model.stacks and not (training.local_epochs or study.features.pooled)
+        batch = min(len(trained.labels), training.batch_size)
+        self._stack_size = jobs_at_once(batch, study.regions, engine.hardware.device) if stacks else 1
         self.work = LocalWork(
             epochs=training.local_epochs,
             batch_size=training.batch_size,
@@ -153,7 +155,9 @@ class Learner:
 
         def run_stack(rows: list[int]) -> None:
             job, flat = jobs[rows[0]], self.model(weights[rows[0]])
-            seed = derive_seed(self._study.seed, "train", self._site, job.name, request.round)
+            # Jobs that can be stacked share their draws, so that none depends on which others travel with it.
+            stream = job.name if self._stack_size == 1 else "stacked"
+            seed = derive_seed(self._study.seed, "train", self._site, stream, request.round)
             noise, subjects = torch.Generator(engine.hardware.device).manual_seed(seed), self.training(job, flat.model)
             decays = [flat.decay(jobs[row].subjects) * jobs[row].strength for row in rows]
             if len(rows) == 1:
@@ -238,14 +242,11 @@ class Learner:
 
     def _stacks(self, jobs: Sequence[Job], rows: Sequence[int]) -> list[list[int]]:
         """Group the jobs that read the very same batches, if the model can run them at once."""
-        study, alike = self._study, defaultdict(list)
-        if not self._stackable or study.features.pooled:
+        size, alike = self._stack_size, defaultdict(list)
+        if size == 1:
             return [[row] for row in rows]
         for row in rows:
             alike[jobs[row].shuffled, self.split.training(jobs[row], self.trained.blocks).tobytes()].append(row)
-        size = jobs_at_once(
-            min(len(self.trained.labels), self.work.batch_size), study.regions, self._engine.hardware.device
-        )
         return [part.tolist() for own in alike.values() for part in np.array_split(own, -(-len(own) // size))]
 
     def scalings(self, job: Job, model: Model, *, training: bool) -> list[Scaling]:
