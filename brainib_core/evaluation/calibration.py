@@ -37,15 +37,17 @@ def class_moments(parts: NDArray[np.float32], labels: NDArray[np.bool_]) -> NDAr
     size, positives = len(labels), int(labels.sum())
     weight = positives * (size - positives) / size
     means = np.array([parts[:, members].mean(axis=1, dtype=np.float64) for members in (~labels, labels)])
-    residuals = parts - means[labels.astype(np.intp)].T
-    sums = weight * (means[1] - means[0]), size * means.mean(axis=0), (residuals @ residuals.T).ravel()
-    return np.concatenate([[size, positives, weight, size - 2], *sums]) / _UNIT
+    residuals, middle = parts - means[labels.astype(np.intp)].T, means.mean(axis=0)
+    scatter = residuals @ residuals.T + size * np.outer(middle, middle)
+    sums = weight * (means[1] - means[0]), size * middle, scatter.ravel()
+    return np.concatenate([[size, positives, weight, size - 1], *sums]) / _UNIT
 
 
 def calibrate(moments: NDArray[np.float64], parts: int) -> Calibration | None:
     """Fit summed moments, in which each subject counts once. Return None if they are of nobody.
 
-    No gain is negative, and every part but the first must beat a standard error to get any.
+    No gain is negative, and every part but the first must beat a standard error to get any. The gains go to another
+    model than those validated, so a part's shifts between models and sites count as noise: they move the threshold.
     """
     from scipy.optimize import nnls  # It takes a third of a second to load, and sites never need it.
 
@@ -54,7 +56,7 @@ def calibrate(moments: NDArray[np.float64], parts: int) -> Calibration | None:
     )
     if size < 1:
         return None
-    covariance = scatter.reshape(parts, parts) / max(freedom, 1)
+    covariance = (scatter.reshape(parts, parts) - np.outer(middles, middles) / size) / max(freedom - 1, 1)
     covariance += np.diag(1e-6 * covariance.diagonal() + 1e-7)  # A part may be constant, or a copy of another.
     gaps = gaps / weight - np.sqrt(covariance.diagonal() / weight) * (np.arange(parts) > 0)
     root = np.linalg.cholesky(covariance)
