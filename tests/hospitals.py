@@ -44,7 +44,9 @@ def training(proposal, round_=1, seed=0):
     """A round's question, with random weights."""
     study = proposal.study
     jobs = [job.model_copy(update={"subjects": 50}) for job in proposal.jobs("model")]
-    weights = np.random.default_rng(seed).normal(0, 0.05, (len(jobs), state_size(study.model, study.regions)))
+    weights = np.random.default_rng(seed).normal(
+        0, 0.05, (len(jobs), state_size(study.model, study.regions, study.extras))
+    )
     return Question(Train(study=study.digest(), round=round_, jobs=jobs), weights.astype("<f4").tobytes())
 
 

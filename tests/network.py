@@ -98,7 +98,10 @@ class Network(Loopback):
     def ask(self, proposal, question, key=None, site="site-1"):
         """Send one request, as a study's process would."""
         state, study = LinkState(self.coordinator.database), proposal.study
-        seal, size = Seal(proposal, key or self.coordinator.signing_key()), state_size(study.model, study.regions)
+        seal, size = (
+            Seal(proposal, key or self.coordinator.signing_key()),
+            state_size(study.model, study.regions, study.extras),
+        )
         try:
             federation = Federation(LinkGrid(state, self.coordinator.cards().values()), study, size, seal, _Strict())
             return next(federation._replies({site: question}, 1))[1]

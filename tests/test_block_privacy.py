@@ -37,7 +37,7 @@ def test_every_group_that_blocks_classes_and_subgroups_cut_out_has_five_people(p
     cohort = Cohort(
         SimpleNamespace(manifest=manifest, connectivity=lambda view: edges), np.arange(len(rows)), labels, [], codes
     )
-    cohort = blocks.divided(cohort, STUDY, lambda subject: subject[::-1])
+    cohort = blocks.divided(cohort, STUDY, 1, lambda subject: subject[::-1])
     assert all(len(set(cohort.blocks[cohort.families() == family])) == 1 for family in cohort.families())
     for block in set(cohort.blocks):
         inside = cohort.blocks == block

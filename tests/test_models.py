@@ -145,5 +145,5 @@ def test_the_linear_closed_form_for_many_jobs_is_autograds_for_each():
     passes = model.contributions(states, model.products(views), labels, torch.ones(3, 12, dtype=bool), sizes)
     for state, size, together in zip(states, sizes, passes, strict=True):
         flat.state.copy_(state)
-        alone = contribution(flat, Subjects(views, labels), size, work, noise())
+        alone = contribution(flat, Subjects(views, labels), flat.decay(size), work, noise())
         torch.testing.assert_close(together, alone, atol=1e-5, rtol=1e-5)

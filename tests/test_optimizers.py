@@ -43,7 +43,9 @@ def test_local_epochs_are_adam_on_the_loss_with_decay_and_the_proximal_term(prox
     model, views, labels = model_and_batch(LinearSettings())
     flat = FlatModel(model)
     start = flat.state.clone()
-    sent = contribution(flat, Subjects(views, labels), 50, LocalWork(6, 32, 5, 0.02, proximal, False), noise())
+    sent = contribution(
+        flat, Subjects(views, labels), flat.decay(50), LocalWork(6, 32, 5, 0.02, proximal, False), noise()
+    )
 
     weights = start.clone().requires_grad_()
     adam = torch.optim.Adam([weights], 0.02)
