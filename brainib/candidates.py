@@ -80,6 +80,8 @@ def read_plan(path: Path, flags: dict[str, Any]) -> Plan:
             'models = ["mgin", "linear"], or grid.layers = [1, 2].'
         )
     shared.setdefault("explain", False)
+    if isinstance(shared.get("selection"), bool):  # As a table, so that a candidate can override it.
+        shared["selection"] = {"enabled": shared["selection"]}
     candidates = [
         _candidate(name, {key: value for key, value in common.items() if _takes(own["name"], key)} | own, shared, flags)
         for name, own in points.items()

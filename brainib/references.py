@@ -22,7 +22,7 @@ from brainib_core.training.local import Subjects, contribution
 from brainib_server import rounds, selection
 from brainib_server.comparison import folds_of
 from brainib_server.evaluation import histogram_figures
-from brainib_server.results import RunResults
+from brainib_server.results import Choice, RunResults
 
 Weights = NDArray[np.float32]
 
@@ -64,18 +64,15 @@ def reference_folds(
             models = dict(
                 zip(able, engine.run(lambda own: _train(study, engine, final, {}, [own]), able.values()), strict=True)
             )
-            alone = engine.run(
-                lambda job: _site_figures(
-                    learners[str(job.held_out)],
-                    job,
-                    [
-                        selection.calibrated(study, own.copy(), choices.get(job.without))
-                        for site, own in models.items()
-                        if job.uses(site)
-                    ],
-                ),
-                jobs,
-            )
+
+            def others(job: Job) -> Metrics:
+                theirs = (site for site in models if job.uses(site))
+                calibrated = [
+                    _calibrated(study, final, models[site], choices.get(job.without), [able[site]]) for site in theirs
+                ]
+                return _site_figures(learners[str(job.held_out)], job, calibrated)
+
+            alone = engine.run(others, jobs)
         found = {"each site alone": alone, "all data pooled": engine.run(pooled, jobs)}
     return {name: dict(zip((str(job.without) for job in jobs), own, strict=True)) for name, own in found.items()}
 
@@ -103,7 +100,16 @@ def _train(study: Study, engine: Engine, job: Job, choices: selection.Choices, l
         rounds.update(state, mean.cpu().numpy(), strategy, round_, stop)
         if state.converged or not engine.running:
             break
-    return state.weights
+    return _calibrated(study, job, state.weights, choices.get(job.without), learners)
+
+
+def _calibrated(
+    study: Study, job: Job, weights: Weights, choice: Choice | None, learners: Sequence[Learner]
+) -> Weights:
+    if choice:
+        levels = np.sum([learner.level(job, weights) for learner in learners], axis=0)
+        selection.calibrate_weights(study, weights := weights.copy(), choice, levels)
+    return weights
 
 
 def _joined(parts: Sequence[Subjects], seed: int) -> Subjects:

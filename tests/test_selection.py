@@ -32,7 +32,10 @@ def test_the_calibration_is_scikit_learns_discriminant():
     parts = (rng.normal(size=(len(labels), 2)) @ [[1, 0.3], [0, 2]] + labels[:, None] * [1, 2] + 3).astype(np.float32)
     fit = calibrate(class_moments(parts.T, labels), 2)
     expected = LinearDiscriminantAnalysis().fit(parts, labels).predict_proba(parts)[:, 1]
-    assert np.abs(expit((parts - fit.centres) @ fit.gains + fit.prior) - expected).max() < 0.005
+    assert (
+        np.abs(expit((parts - parts.mean(axis=0, dtype=float) - fit.shifts) @ fit.gains + fit.prior) - expected).max()
+        < 0.005
+    )
 
 
 def test_a_part_gets_no_gain_for_luck_for_telling_sites_apart_or_for_pointing_the_wrong_way():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from brainib import sources
 from brainib.site.data import SiteData, in_site_terms, read_data
-from brainib.site.preparing import _located, _own_rows
+from brainib.site.preparing import located, own_rows
 from brainib_client.adjustment import substitutions
 from brainib_client.covariates import Coding
 from brainib_client.exclusions import Exclusion, Unusable
@@ -16,7 +16,7 @@ from brainib_client.finding.views import ScanFiles
 from brainib_client.folder import SiteFolder
 from brainib_client.new_scans import NewSubject
 from brainib_client.participants import Participant, join
-from brainib_client.prepare import MEASURED_MOTION, _add_measured_motion
+from brainib_client.prepare import MEASURED_MOTION, add_measured_motion
 from brainib_client.reference import Adjustment
 from brainib_client.store import Manifest
 from brainib_client.table import Table, column_key
@@ -31,7 +31,7 @@ class Listing:
     def __init__(self, site: SiteFolder, study: Study, given: str | Path | None) -> None:
         self._site, self._wanted, self._data = site, study.features.regress, read_data(site)
         own = self._data.participants
-        self.path = Path(given) if given else _located(site, own) if own else None
+        self.path = Path(given) if given else located(site, own) if own else None
         # Before the scans are read, which may take long. Only they can tell whether they bring their own motion.
         if from_table := [name for name in self._wanted if name != "motion"]:
             self._columns(from_table)
@@ -103,7 +103,7 @@ class Listing:
                     unlisted.append(self._unlisted(subject.id, cases))
                     continue
                 subject.covariates |= found[own.runs[0]].covariates
-            _add_measured_motion([subject])
+            add_measured_motion([subject])
             subject.covariates = {under[name]: subject.covariates.get(columns[name], "") for name in columns}
             filled.append(one._replace(subject=subject))
         return filled, unlisted
@@ -118,7 +118,7 @@ class Listing:
             view = view._replace(folder=runs[0].path.parent)
         view = view._replace(runs=[run for run in runs if run.path.is_relative_to(view.folder)])
         with in_site_terms(self._site):
-            people, cases = join(table.rows, id_column, _own_rows(table, data, name), [view], name)
+            people, cases = join(table.rows, id_column, own_rows(table, data, name), [view], name)
         return {run: person for person in people if person.site == name for run in person.scans[0]}, cases[""]
 
     def _unlisted(self, subject: str, cases: Sequence[Exclusion]) -> Exclusion:

@@ -91,13 +91,13 @@ def forget(subject: str, *, folder: str | Path = FOLDER, quiet: bool = False) ->
 def _find(
     site: SiteFolder, data: SiteData, forgotten: set[str], display: Display
 ) -> tuple[list[Participant], list[ViewFormat], list[Exclusion]]:
-    name, table_path = site.keys.name, _located(site, data.participants or "")
+    name, table_path = site.keys.name, located(site, data.participants or "")
     table, id_column = sources.open_table(table_path, data)
-    site_of = _own_rows(table, data, name)
+    site_of = own_rows(table, data, name)
     if others := sum(site_of(row) not in (name, "") for row in table.rows):
         display.say(f"{others} rows of {table_path.name} belong to other sites, and are not read.")
-    skip = [table_path, site.path, *(_located(site, atlas) for atlas in data.atlas_files)]
-    views = with_atlases(find_views([_located(site, path) for path in data.scans], skip, data.choice), data)
+    skip = [table_path, site.path, *(located(site, atlas) for atlas in data.atlas_files)]
+    views = with_atlases(find_views([located(site, path) for path in data.scans], skip, data.choice), data)
     sites, exclusions = sources.find_subjects(table, id_column, site_of, views, name)
     people = [person for person in sites.get(name, []) if site.pseudonym(person.id) not in forgotten]
     if not people:
@@ -107,11 +107,11 @@ def _find(
     return people, _in_order(formats, data, site), left_out
 
 
-def _located(site: SiteFolder, path: str) -> Path:
+def located(site: SiteFolder, path: str) -> Path:
     return site.path / Path(path).expanduser()
 
 
-def _own_rows(table: Table, data: SiteData, name: str) -> Callable[[Row], str]:
+def own_rows(table: Table, data: SiteData, name: str) -> Callable[[Row], str]:
     """Return the function from a row to its site. Only a table that lists several sites is split."""
     if not (column := sources.site_column(table, data)):
         return lambda row: name

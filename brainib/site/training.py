@@ -13,13 +13,15 @@ from brainib_core.protocol.requests import LOSSES, REPLY_DTYPE, Fit, Request, St
 from brainib_core.protocol.study import Study
 
 _MOMENTS = (
-    "masked, and zeros if this site's figures are withheld: each class's count, and the means and covariances of the "
-    "inner folds' scores. Such a sum may be of this site alone, whatever min_sites is."
+    "masked, and zeros if this site's figures are withheld: each class's count, and the class difference and "
+    "covariance of the inner folds' scores. Such a sum may be of this site alone, whatever min_sites is."
 )
+_LEVELS = "for each model, masked: the mean of each part of its score."
 _POOLED = "masked: each edge's mean and variance. From these the coordinator can work out this site's own."
 ANY_TRAINING = [
     "With inner folds, every round, masked: the same losses and updates for each of them.",
     f"With inner folds, up to 6 times, {_MOMENTS}",
+    f"With inner folds, once {_LEVELS}",
     f"With combat or pooled, once for each model, {_POOLED}",
 ]
 
@@ -72,6 +74,7 @@ def training_lines(volumes: Volumes) -> list[str]:
             f"{volumes.every_round('selection')}, masked: {LOSSES} mean losses and an update for each of "
             f"{len(volumes.jobs['selection'])} inner folds.",
             f"{'Once' if checks == 1 else f'{checks} times'} ({decimal(volumes.validation())} in all), {_MOMENTS}",
+            f"Once {_LEVELS}",
         ]
     if study.features.pooled:
         lines.append(f"Once for each model ({decimal(volumes.moments())} in all), {_POOLED}")

@@ -18,10 +18,14 @@ _UNIT = 64.0  # Keeps a large site's sums of squares within the fixed point.
 
 
 class Calibration(NamedTuple):
-    """See ``models.fitted``. ``separation`` is the distance between the classes, in standard deviations."""
+    """See ``models.fitted``. ``separation`` is the distance between the classes, in standard deviations.
+
+    ``shifts`` lead from each part's mean over everyone to the middle between the classes. The means themselves differ
+    from one model to the next, so they cannot be taken from the inner folds.
+    """
 
     gains: list[float]
-    centres: list[float]
+    shifts: list[float]
     prior: float
     separation: float
     subjects: int
@@ -29,39 +33,40 @@ class Calibration(NamedTuple):
 
 def moment_count(parts: int) -> int:
     """Return the length of ``class_moments``."""
-    return _COUNTS + 2 * parts + parts**2
+    return _COUNTS + parts + parts**2
 
 
 def class_moments(parts: NDArray[np.float32], labels: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """Return the summable moments of scores [parts, subjects] from one model at one site, who are of both classes."""
+    """Return the summable moments of scores [parts, subjects] from one model at one site. One class is only counted."""
     size, positives = len(labels), int(labels.sum())
-    weight = positives * (size - positives) / size
-    means = np.array([parts[:, members].mean(axis=1, dtype=np.float64) for members in (~labels, labels)])
-    residuals, middle = parts - means[labels.astype(np.intp)].T, means.mean(axis=0)
-    scatter = residuals @ residuals.T + size * np.outer(middle, middle)
-    sums = weight * (means[1] - means[0]), size * middle, scatter.ravel()
-    return np.concatenate([[size, positives, weight, size - 1], *sums]) / _UNIT
+    moments = np.zeros(moment_count(len(parts)))
+    moments[:2] = size, positives
+    if 0 < positives < size:
+        weight = positives * (size - positives) / size
+        means = np.array([parts[:, members].mean(axis=1, dtype=np.float64) for members in (~labels, labels)])
+        residuals = parts - means[labels.astype(np.intp)].T
+        moments[2:] = weight, size - 2, *(weight * (means[1] - means[0])), *(residuals @ residuals.T).flat
+    return moments / _UNIT
 
 
 def calibrate(moments: NDArray[np.float64], parts: int) -> Calibration | None:
-    """Fit summed moments, in which each subject counts once. Return None if they are of nobody.
+    """Fit summed moments, in which each subject counts once. Return None if no group had both classes.
 
-    No gain is negative, and every part but the first must beat a standard error to get any. The gains go to another
-    model than those validated, so a part's shifts between models and sites count as noise: they move the threshold.
+    No gain is negative, and every part but the first must beat a standard error to get any.
     """
     from scipy.optimize import nnls  # It takes a third of a second to load, and sites never need it.
 
-    (size, positives, weight, freedom), gaps, middles, scatter = np.split(
-        moments * _UNIT, np.cumsum([_COUNTS, parts, parts])
-    )
-    if size < 1:
+    (size, positives, weight, freedom), sums, scatter = np.split(moments * _UNIT, np.cumsum([_COUNTS, parts]))
+    if weight <= 0:
         return None
-    covariance = (scatter.reshape(parts, parts) - np.outer(middles, middles) / size) / max(freedom - 1, 1)
+    covariance = scatter.reshape(parts, parts) / max(freedom, 1)
     covariance += np.diag(1e-6 * covariance.diagonal() + 1e-7)  # A part may be constant, or a copy of another.
-    gaps = gaps / weight - np.sqrt(covariance.diagonal() / weight) * (np.arange(parts) > 0)
+    gaps = sums / weight - np.sqrt(covariance.diagonal() / weight) * (np.arange(parts) > 0)
     root = np.linalg.cholesky(covariance)
     gains = nnls(root.T, np.linalg.solve(root, gaps))[0]
     separation = math.sqrt(max(gains @ gaps, 0))
     gains[0] = max(gains[0], LEAST_GAIN)
     prior = math.log(positives / (size - positives))
-    return Calibration(gains.tolist(), (middles / size).tolist(), prior, separation, round(size))
+    return Calibration(
+        gains.tolist(), ((0.5 - positives / size) * sums / weight).tolist(), prior, separation, round(size)
+    )

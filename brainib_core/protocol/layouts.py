@@ -23,6 +23,7 @@ from brainib_core.protocol.requests import (
     Description,
     Evaluate,
     Fit,
+    Level,
     Mask,
     Measure,
     Pool,
@@ -84,6 +85,8 @@ class Layouts:
             case Train():
                 fitted = sum(self.stages[request.stage].extras.sizes().values())
                 return {"jobs": (jobs, LOSSES + self.job_width(request) - fitted)}
+            case Level():  # Last is the site's weight.
+                return {"levels": (jobs, study.extras.parts + 1)}
             case Validate():
                 return {"moments": (len(families(request.jobs)), moment_count(study.extras.parts))}
             case Evaluate():  # A holdout has its validation part after its test part.

@@ -12,10 +12,11 @@ _IMPLIED_FOR_BRAINIB = {"size_variance": 0.0, "modules": 0, "mask": True, "linea
 
 
 def from_version_1(given: dict[str, Any]) -> dict[str, Any]:
-    """Spell out the settings that version 1 did not have."""
-    model = given.get("model")
-    is_brainib = isinstance(model, dict) and model.get("name") == "brainib"
-    return with_defaults(given, _IMPLIED | ({"model": _IMPLIED_FOR_BRAINIB} if is_brainib else {}))
+    """Spell out the settings that version 1 did not have, and its defaults."""
+    model = given.get("model", {})
+    is_brainib = isinstance(model, dict) and model.get("name", "brainib") == "brainib"
+    defaults: dict[str, dict[str, Any]] = {"model": _IMPLIED_FOR_BRAINIB | {"prior_variance": 2.0}, "training": {"rounds": 40}}
+    return with_defaults(given, _IMPLIED | (defaults if is_brainib else {}))
 
 
 def as_version_1(written: dict[str, Any]) -> dict[str, Any]:

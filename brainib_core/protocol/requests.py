@@ -18,7 +18,8 @@ class Job(Strict):
     """One model under training. It uses every site but ``held_out``, or else those in ``half``.
 
     With a ``fold``, each site holds that part of its own subjects out. ``subjects`` counts whole sites all the same.
-    An inner fold also leaves out the groups in ``inner``. ``strength`` multiplies the model's penalties.
+    An inner fold also leaves out the groups in ``inner``. Its ``subjects`` are all sites', so that its penalty, and
+    with it the scale of its scores, is the outer jobs'. ``strength`` multiplies the penalty.
     """
 
     held_out: str | None
@@ -94,6 +95,12 @@ class Train(_Request):
     round: int = Field(ge=1)
 
 
+class Level(_Request):
+    """Ask for the mean of each part of each job's score, over its training subjects. Summed."""
+
+    kind: Literal["level"] = "level"
+
+
 class Evaluate(_Request):
     """Ask for each class's histogram of scores under each job, from the subjects whom it holds out. Summed."""
 
@@ -163,7 +170,7 @@ Scoring = Evaluate | Measure | Stratify
 Explaining = Survey | Compare | Mask | Probe
 Counting = Account | Tabulate | Pool
 PerSite = Describe | Account | Tabulate | Measure
-Request = Describe | Counting | Fit | Train | Validate | Rank | Scoring | Explaining
+Request = Describe | Counting | Fit | Train | Validate | Level | Rank | Scoring | Explaining
 REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="kind")])
 
 

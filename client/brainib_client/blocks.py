@@ -39,7 +39,9 @@ def divided(
         return cohort
     declared, blocks = declared_subgroups(cohort, study), np.full(len(cohort.rows), -1)
     if needs_blocks(study, sites):
-        keys = [secret(cohort.store.manifest.subjects[row].id) for row in cohort.rows]
+        subjects = [cohort.store.manifest.subjects[row] for row in cohort.rows]
+        # Blocks that only the inner folds use are drawn from the scans, which a simulation has too.
+        keys = [secret(one.id) if study.in_blocks else min(scan.digest for scan in one.scans) for one in subjects]
         packed = _Packer(cohort, study.min_group, earlier or Earlier()).pack(keys, declared)
         for number, rows in enumerate(sorted(packed, key=lambda rows: min(keys[row] for row in rows))):
             blocks[rows] = number

@@ -27,6 +27,7 @@ from brainib_core.protocol.requests import (
     Evaluate,
     Fit,
     Job,
+    Level,
     Mask,
     Measure,
     Pool,
@@ -132,6 +133,8 @@ class ReleaseGate:
             case Fit() if stage != "baseline" and (has_box_cox(study.model) or study.features.pooled):
                 return in_chunks(jobs, study, size)
             case Train() if request.round <= self.layouts.stages[stage].training.rounds:
+                return in_chunks(jobs, study, size)
+            case Level() if study.selection.enabled:
                 return in_chunks(jobs, study, size)
             case Validate() if request.round in checked_rounds(study):
                 return validated_together(jobs)

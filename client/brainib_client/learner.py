@@ -181,12 +181,12 @@ class Learner:
         return reply
 
     def validate(self, jobs: Sequence[Job], weights: NDArray[np.float32]) -> NDArray[np.float64]:
-        """Return each family's moments of the scores. Only a group with both classes says anything of a difference."""
+        """Return each family's moments of the scores."""
         everyone, rows = self.everyone, families(jobs)
 
         def moments(task: tuple[int, int]) -> NDArray[np.float64]:
             job, chosen = jobs[task[0]], self.split.validation(jobs[task[0]], task[1], everyone.blocks)
-            if job.held_out == self._site or len(set(everyone.labels[chosen].tolist())) < 2:
+            if job.held_out == self._site or not len(chosen):
                 return np.zeros(moment_count(self._study.extras.parts))
             flat = self.model(weights[task[0]])
             if self._built:
@@ -197,6 +197,14 @@ class Learner:
 
         found = np.array(self._engine.run(moments, itertools.chain(*rows)))
         return np.asarray(found.reshape(len(rows), -1, found.shape[1]).sum(axis=1))
+
+    def level(self, job: Job, weights: NDArray[np.float32]) -> NDArray[np.float64]:
+        """Return each part's mean over a job's training subjects, and 1, times the site's size. Call it on a worker."""
+        flat = self.model(weights)
+        if not (job.uses(self._site) and len(subjects := self.training(job, flat.model))):
+            return np.zeros(self._study.extras.parts + 1)
+        means = finite_scores(score_parts(flat, subjects)).mean(axis=1, dtype=np.float64)
+        return np.asarray(np.append(means, 1) * len(self.everyone.labels))
 
     def fit_terms(self, jobs: Sequence[Job]) -> NDArray[np.float64]:
         """Return each job's terms over its training subjects, times the site's size. Call it on a worker."""

@@ -69,11 +69,11 @@ def prepare_store(
         )
     if any(scan.preparation != Preparation.ELSEWHERE for subject in manifest.subjects for scan in subject.scans):
         manifest.denoising = reader.denoising
-    _add_measured_motion(manifest.subjects)
+    add_measured_motion(manifest.subjects)
     return Store.write(path, manifest, series, edges)
 
 
-def _add_measured_motion(subjects: Sequence[Subject]) -> None:
+def add_measured_motion(subjects: Sequence[Subject]) -> None:
     measured = [[s.quality.mean_fd for s in one.scans if s.quality.mean_fd is not None] for one in subjects]
     for subject, own in zip(subjects, measured, strict=True) if any(measured) else ():
         subject.covariates[MEASURED_MOTION] = f"{sum(own) / len(own):.4f}" if own else ""

@@ -67,7 +67,7 @@ class Site:
                 return 0
             case requests.Pool() if self.name not in request.sites:
                 return 0
-            case requests.Fit() | requests.Train() | requests.Rank():
+            case requests.Fit() | requests.Train() | requests.Level() | requests.Rank():
                 return len(trained.labels) * any(job.uses(self.name) for job in request.jobs)
             case requests.Survey():
                 return len(trained.labels)
@@ -90,6 +90,10 @@ class Site:
                 return self._engine.run(self.learner.fit_terms, [request.jobs])[0]
             case requests.Train():
                 return self._learners[request.stage].train(request, weights)
+            case requests.Level():
+                return self._engine.run(
+                    lambda row: self.learner.level(request.jobs[row], weights[row]), range(len(weights))
+                )
             case requests.Validate():
                 return self.learner.validate(request.jobs, weights)
             case requests.Evaluate():

@@ -85,6 +85,8 @@ def create_server_app(
             train("selection")
             choices |= selection.choose(federation, study, roster, checkpoints["selection"], plans["model"])
         trained: dict[Stage, list[JobState]] = {"model": train("model")}
+        if choices:
+            selection.centre(federation, study, roster, trained["model"], choices)
         for state in trained["model"]:
             header = Header(held_out=state.job.without, study=study, region_digest=region_digest)
             save_model(folder.model(state.job.without), flat.named(torch.from_numpy(state.weights)), header)

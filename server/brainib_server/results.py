@@ -38,15 +38,15 @@ class Curve(BaseModel):
 class Choice(BaseModel):
     """What the inner folds chose for one job. ``validated`` counts their subjects; with none, it has the defaults.
 
-    A score is the sum over its parts of ``gains * (part - centres)``. It calls a subject positive above 0, where the
-    probability is ``threshold``. ``inner_auc`` is that of the best candidate, and so is optimistic.
+    A score is the sum over its parts of ``gains * (part - its mean in training - shifts)``. It calls a subject
+    positive above 0, where the probability is ``threshold``. ``inner_auc`` is the best candidate's, and optimistic.
     """
 
     held_out: str | None
     strength: float
     round: int
     gains: dict[str, float]
-    centres: dict[str, float]
+    shifts: dict[str, float]
     threshold: float
     validated: int
     inner_auc: float | None

@@ -35,10 +35,16 @@ def call_roster(federation: Federation, study: Study) -> tuple[Roster, tuple[int
 
 def plan_jobs(roster: Roster, study: Study, stage: Stage, min_sites: int) -> list[Job]:
     """Return a stage's jobs with their sizes."""
+    everyone = sum(cohort.subjects for cohort in roster.values())
     return [
-        job.model_copy(update={"subjects": sum(cohort.subjects for site, cohort in roster.items() if job.uses(site))})
+        job.model_copy(update={"subjects": everyone if job.inner else job_size(roster, job)})
         for job in planned_jobs(study, stage, roster, min_sites)
     ]
+
+
+def job_size(roster: Roster, job: Job) -> int:
+    """Return the number of subjects at a job's sites, by which its sums are weighted."""
+    return sum(cohort.subjects for site, cohort in roster.items() if job.uses(site))
 
 
 def _common_regions(digests: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from brainib_core.seeds import derive_seed
 from brainib_core.training.flat import FlatModel
 from brainib_server.checkpoint import Checkpoint, JobState
 from brainib_server.federation import Federation, Question
-from brainib_server.roster import Roster
+from brainib_server.roster import Roster, job_size
 from brainib_server.strategies.base import Strategy, Vector
 from brainib_server.strategies.fedadam import FedAdam
 from brainib_server.strategies.fedavg import FedAvg
@@ -106,7 +106,7 @@ def train(
             totals = federation.total(dict.fromkeys(roster, Question(request, weights_of(chunk))))
             for state, total in zip(chunk, totals.reshape(len(chunk), -1), strict=True):
                 if not state.converged:
-                    update(state, total / state.job.subjects, strategy, round_, stops.get(state.job))
+                    update(state, total / job_size(roster, state.job), strategy, round_, stops.get(state.job))
         checkpoint.round = round_
         yield round_
     for chunk in chunks:

@@ -9,11 +9,13 @@ import numpy as np
 from brainib_core.evaluation.calibration import Calibration, calibrate
 from brainib_core.models.settings import part_names
 from brainib_core.protocol.inner_folds import checked_rounds, family_weights, validated_together
-from brainib_core.protocol.requests import Job, Validate
+from brainib_core.protocol.jobs import in_chunks
+from brainib_core.protocol.requests import Job, Level, Validate
 from brainib_core.protocol.study import Study
 from brainib_server import rounds
 from brainib_server.checkpoint import Checkpoint, JobState
 from brainib_server.evaluation import counted_sites
+from brainib_server.explanations.record import Values
 from brainib_server.federation import Federation, Question
 from brainib_server.results import Choice
 from brainib_server.roster import Roster
@@ -67,7 +69,7 @@ def choose(
             strength=strength,
             round=round_,
             gains=dict(zip(names, fit.gains, strict=True)),
-            centres=dict(zip(names, fit.centres, strict=True)),
+            shifts=dict(zip(names, fit.shifts, strict=True)),
             threshold=1 / (1 + math.exp(-fit.prior)),
             validated=fit.subjects,
             inner_auc=NormalDist().cdf(fit.separation / math.sqrt(2)) if found else None,
@@ -78,19 +80,29 @@ def choose(
 
 def start(study: Study, job: Job, choices: Choices) -> JobState:
     """Start a job with what was chosen for it, if anything was."""
-    choice = choices.get(job.without)
-    state = rounds.start(study, job.model_copy(update={"strength": choice.strength}) if choice else job)
-    calibrated(study, state.weights, choice)
+    if not (choice := choices.get(job.without)):
+        return rounds.start(study, job)
+    state = rounds.start(study, job.model_copy(update={"strength": choice.strength}))
+    calibrate_weights(study, state.weights, choice, np.zeros(len(choice.gains) + 1))
     return state
 
 
-def calibrated(study: Study, weights: Vector, choice: Choice | None) -> Vector:
-    """Put a choice's calibration into a job's weights, and return them."""
-    if choice:
-        windows = rounds.fitted(study, weights)
-        windows["gains"][:], windows["centres"][:] = list(choice.gains.values()), list(choice.centres.values())
+def centre(federation: Federation, study: Study, roster: Roster, states: Sequence[JobState], choices: Choices) -> None:
+    """Complete the trained jobs' calibrations with their own mean scores."""
+    for chunk in in_chunks(states, study, len(states[0].weights)):
+        request = Level(study=study.digest(), jobs=tuple(state.job for state in chunk))
+        total = federation.total(dict.fromkeys(roster, Question(request, rounds.weights_of(chunk))))
+        for state, sums in zip(chunk, federation.layouts.unpack(request, total)["levels"], strict=True):
+            calibrate_weights(study, state.weights, choices[state.job.without], sums)
+
+
+def calibrate_weights(study: Study, weights: Vector, choice: Choice, levels: Values) -> None:
+    """Put a choice into a job's weights. ``levels`` has the sum of each part over subjects, and last their number."""
+    windows = rounds.fitted(study, weights)
+    windows["gains"][:] = list(choice.gains.values())
+    if choice.validated:  # Otherwise the model's own intercept stands.
+        windows["centres"][:] = levels[:-1] / max(levels[-1], 1) + list(choice.shifts.values())
         windows["prior"][:] = math.log(choice.threshold / (1 - choice.threshold))
-    return weights
 
 
 def last_round(study: Study, job: Job, choices: Choices) -> int | None:

@@ -22,6 +22,7 @@ from brainib_core.protocol.requests import (
     Account,
     Counting,
     Describe,
+    Level,
     PerSite,
     Pool,
     Rank,
@@ -82,7 +83,7 @@ class Session:
         if isinstance(request, PerSite):
             return vector
         # A round's masks cancel only if every site got the same weights. In evaluation each gets its own fold's.
-        content = digest.hex() if isinstance(request, Train | Rank | Pool) else ""
+        content = digest.hex() if isinstance(request, Train | Level | Rank | Pool) else ""
         return self._masks.apply(vector, digest_of("mask", self.approval.id, *self.place(request), content))
 
     def mark_released(self, request: Request) -> None:

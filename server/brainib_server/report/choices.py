@@ -22,9 +22,9 @@ _PARTS = {
 def choice_table(results: RunResults) -> pd.DataFrame:
     """Return one row for each job, the final model first."""
     rows = [
-        choice.model_dump(exclude={"gains", "centres"})
+        choice.model_dump(exclude={"gains", "shifts"})
         | {f"gain_{part}": gain for part, gain in choice.gains.items()}
-        | {f"centre_{part}": centre for part, centre in choice.centres.items()}
+        | {f"shift_{part}": shift for part, shift in choice.shifts.items()}
         for choice in results.selection
     ]
     return pd.DataFrame(rows)
