@@ -1,7 +1,8 @@
 """ABIDE with a real process for each of its 17 sites, beside the simulation and a bare Flower exchange.
 
 A round's overhead is its time over the network less its time in simulation. The ratio is a bare exchange of the same
-bytes between resident Flower nodes, over that overhead. Memory is read from /proc, so this needs Linux.
+bytes between resident Flower nodes, over that overhead. The study has no inner folds, so that every round
+carries the same jobs. Memory is read from /proc, so this needs Linux.
 """
 
 import argparse
@@ -37,17 +38,8 @@ def main() -> None:
     files = ["--preset", "abide", "--scans", options.scans, "--participants", options.participants]
     with tempfile.TemporaryDirectory() as temporary:
         simulated, deployed = Path(temporary, "simulated"), Path(temporary, "deployed")
-        simulate = [
-            sys.executable,
-            "-m",
-            "brainib",
-            "simulate",
-            "--no-explain",
-            "--quiet",
-            "--rounds",
-            str(options.rounds),
-            *files,
-        ]
+        (study := Path(temporary, "study.toml")).write_text(f"selection = false\ntraining.rounds = {options.rounds}")
+        simulate = [sys.executable, "-m", "brainib", "simulate", "--study", study, "--no-explain", "--quiet", *files]
         with timed_rounds(simulated) as alone:
             subprocess.run([*simulate, "--out", simulated], check=True)
         start = time.perf_counter()

@@ -1,8 +1,8 @@
 """A deployed round at three sites, over TLS with 1.5 MB of weights, beside stock SuperNodes.
 
-The product runs a real study with its defaults: the brainib model, the secure sum, signatures, durable replies, the
-audit log and a checkpoint. Its synthetic atlas is sized to give 1.5 MB, and its fixed-point replies are twice that.
-The stock nodes compute nothing, and send 1.5 MB back.
+The product runs a real study: the brainib model, the secure sum, signatures, durable replies, the audit log and a
+checkpoint. It has no inner folds, so that one model travels and no round is cut off. Its synthetic atlas is sized to
+give 1.5 MB, and its fixed-point replies are twice that. The stock nodes compute nothing, and send 1.5 MB back.
 """
 
 import argparse
@@ -28,8 +28,9 @@ def product_seconds(rounds: int) -> list[float]:
         (scans, table), out = cohort.write(Path(temporary)), Path(temporary) / "run"
         deployment.set_up(dict.fromkeys(cohort.site_names, ("--scans", scans, "--participants", table)))
         study = ["--positive", "patient", "--negative", "control", "--regions", regions, "--evaluate", "none"]
+        (settings := Path(temporary) / "study.toml").write_text("selection = false")
         with timed_rounds(out) as seconds:
-            deployment.run_study(*study, "--rounds", rounds + 1, "--no-explain", "--out", out)
+            deployment.run_study(*study, "--study", settings, "--rounds", rounds + 1, "--no-explain", "--out", out)
     return seconds
 
 
