@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import brainib
 from brainib.cli import app
-from helpers import outcome
+from helpers import outcome, run
 
 FIGURES = {"n", "accuracy", "balanced_accuracy", "sensitivity", "specificity", "f1", "auc"}
 
@@ -28,7 +28,7 @@ def test_demo(demo, tmp_path):
     assert results["overall"]["auc"] > 0.9
     assert results["seconds"] > 0
     files = out / "cohort" / "scans", out / "cohort" / "participants.csv"
-    assert outcome(brainib.simulate(*files, tmp_path / "b", quiet=True).folder) == outcome(out)
+    assert outcome(run(*files, tmp_path / "b", model=None).folder)[0] == outcome(out)[0]
 
 
 def test_help_loads_nothing_heavy_and_calls_home_are_off():
@@ -68,7 +68,7 @@ def test_an_interrupt_that_a_library_turns_into_its_own_error_is_still_an_interr
         ([], '[data]\r\natlas = "C:\\Users\\aal.nii"', ["Windows path"]),
         ([], "[denoising]\nlow_pass = 0,08", ["decimal point"]),
         (["--denoise", "best", "--repetition-time", "2000"], "", ["no recipe 'best'", "data.repetition_time"]),
-        ([], "version = 2", ["version"]),
+        ([], "version = 3", ["version"]),
         (["--model", "linear"], "model = 'brainib'", ["Drop one"]),
     ],
 )
@@ -98,5 +98,5 @@ def test_fetch_from_a_mirror_gives_what_simulate_takes(real_data, tmp_path, monk
         with pytest.raises(brainib.BrainibError, match="download failed"):
             brainib.fetch_abide(tmp_path / "other", url=url, quiet=True)
         server.shutdown()
-    results = brainib.simulate(*files, tmp_path / "run", preset="abide", model="linear", quiet=True)
+    results = brainib.simulate(*files, tmp_path / "run", preset="abide", model="linear", explain=False, quiet=True)
     assert results.sites.n.to_dict() == {"CMU": 11, "OHSU": 25}

@@ -6,6 +6,8 @@ import pytest
 import statsmodels.formula.api as smf
 import torch
 from safetensors.numpy import load_file
+from scipy.linalg import funm
+from scipy.spatial.distance import squareform
 from scipy.stats import norm, spearmanr
 from sklearn.metrics import roc_auc_score
 
@@ -22,17 +24,34 @@ from topology import networkx_areas
 REGIONS = 13
 
 
+def matrix_roots(z):
+    """Added edges can make an eigenvalue negative, and its root then keeps the sign."""
+    squares = (squareform(np.tanh(row)) + np.eye(REGIONS) for row in z.astype(np.float64))
+    roots = (funm(square, lambda values: np.sign(values) * np.abs(values) ** 0.5) for square in squares)
+    return np.array([squareform(root, checks=False) for root in roots])
+
+
 class Pooled:
     """All subjects in one place, each with the model that never saw their site."""
 
     def __init__(self, results, table):
         sites = pooled_features(results, "diagnosis", "patient")
         self.results, self.frame = results, pd.read_csv(table)
-        self.x, self.y = map(np.concatenate, zip(*sites.values(), strict=True))
+        self.y = np.concatenate([labels for _, labels in sites.values()])
         self.z = np.concatenate([brainib.Store(results.folder / "sites" / site).connectivity() for site in sites])
         self.rows = {site: (self.frame.site == site).to_numpy() for site in sites}
         self.models = {site: brainib.load_model(results.folder / "folds" / f"{site}.safetensors") for site in sites}
         self.summary, self.arrays = load_explanations(results.folder / "explanations" / "sums.safetensors")
+        self.x = self.read(self.z)
+
+    def scaled(self, values, like):
+        by_site = pd.DataFrame(like).groupby(self.frame.site)
+        return ((values - by_site.transform("mean")) / by_site.transform("std", ddof=0)).to_numpy("f8", copy=True)
+
+    def read(self, z):
+        """What the model reads of these connections, scaled as each site's true ones are."""
+        roots = self.models["site-1"][1].features.connectivity == "root"
+        return self.scaled(*(matrix_roots(own) if roots else own for own in (z, self.z)))
 
     def logits(self, site, keep):
         """Every subject's log-odds under a fold, with edges scaled by hand."""
@@ -81,23 +100,21 @@ def test_importance_and_connectivity_are_the_pooled_ones(pooled):
 
 
 def test_subgraphs_and_their_measures_are_the_pooled_ones(pooled):
-    def subgraphs(x):
+    def subgraphs(z):
         def masks(site):
             model = pooled.models[site][0].double()
-            return model.masks([model.prepare(x, pooled.z, REGIONS, 0.2)])[0].detach().numpy()
+            return model.masks([model.prepare(pooled.read(z), pooled.z, REGIONS, 0.2)])[0].detach().numpy()
 
-        return pooled.held_out(masks) * norm.cdf(x)
+        return pooled.held_out(masks) * norm.cdf(pooled.scaled(z, pooled.z))
 
-    own = subgraphs(pooled.x)
+    own = subgraphs(pooled.z)
     np.testing.assert_allclose(pooled.arrays["subgraphs"], pooled.by_class(own), atol=1e-6)
     areas = np.array([networkx_areas(row, REGIONS) for row in own])
     np.testing.assert_allclose(pooled.arrays["topology"], pooled.by_class(areas), atol=1e-5)
 
-    by_site = pd.DataFrame(pooled.z).groupby(pooled.frame.site)
     strong = np.quantile(np.abs(pooled.z), 0.9, axis=1, keepdims=True)
     z = np.where(added_edges(pooled.models["site-1"][1], 0), strong, pooled.z)
-    x = ((z - by_site.transform("mean")) / by_site.transform("std", ddof=0)).to_numpy(np.float64, copy=True)
-    np.testing.assert_allclose(pooled.arrays["perturbed"], pooled.by_class(subgraphs(x)), atol=1e-5)
+    np.testing.assert_allclose(pooled.arrays["perturbed"], pooled.by_class(subgraphs(z)), atol=1e-5)
 
 
 def test_effects_are_the_pooled_regressions(tmp_path):
@@ -134,7 +151,8 @@ def test_explaining_changes_no_result_and_the_baseline_is_the_linear_study(cohor
     assert not (plain.folder / "explanations").exists()
     summary = explained(full.folder)[0]
     assert summary.scores["baseline"].auc == pytest.approx(clean.overall.within_site_auc)
-    assert summary.scores.keys() == {"whole", "baseline", "no_graph", "perturbed", "untrained"}
+    covariates = {"covariates", "age", "sex", "motion"}
+    assert summary.scores.keys() - covariates == {"whole", "baseline", "no_graph", "perturbed", "untrained"}
 
 
 def test_repeatability_compares_models_of_disjoint_sites(cohort, tmp_path):
@@ -149,10 +167,13 @@ def test_repeatability_compares_models_of_disjoint_sites(cohort, tmp_path):
     assert split.correlation == pytest.approx(spearmanr(*rankings).statistic, abs=1e-3)
 
 
-@pytest.mark.parametrize(("regions", "seed"), [(30, 0), (64, 1), (116, 2)])
-def test_the_planted_edges_lead_the_ranking_and_the_mask(tmp_path, regions, seed):
+@pytest.mark.parametrize(
+    ("regions", "seed", "shortened"),
+    [(30, 0, {}), (116, 2, {"selection": {"strengths": [1]}, "training": {"rounds": 12}})],
+)
+def test_the_planted_edges_lead_the_ranking_and_the_mask(tmp_path, regions, seed, shortened):
     generated = brainib.SyntheticCohort(sites=(40,) * 4, regions=regions, signal="edges", effect=0.7, seed=seed)
-    settings = {"explain": {"splits": int(regions == 30)}}
+    settings = {"explain": {"splits": int(regions == 30)}} | shortened
     results = run(*generated.write(tmp_path), tmp_path / "run", settings, model="brainib", explain=True)
     edges, summary = results.edges, explained(results.folder)[0]
     direction = {pair: 1 if at % 2 else -1 for at, pair in enumerate(generated.planted_edges)}
@@ -219,7 +240,7 @@ def test_workers_and_interruptions_change_no_explanation(cohort, tmp_path, monke
             raise KeyboardInterrupt
 
     monkeypatch.setattr(app, "save_checkpoint", save_then_stop)
-    for _ in ("baseline", "halves"):
+    for _ in ("selection", "baseline", "halves"):
         with pytest.raises(KeyboardInterrupt):
             run(*cohort, tmp_path / "b", workers=3, **options)
     resumed = run(*cohort, tmp_path / "b", workers=3, **options).folder

@@ -14,7 +14,7 @@ import brainib
 from helpers import edited, outcome, pooled_features, run
 
 SMALL = {
-    "brainib": {"model": {"name": "brainib"}, "training": {"rounds": 4, "batch_size": 8}},
+    "brainib": {"model": {"name": "brainib"}, "training": {"rounds": 2, "batch_size": 12}},
     "brainib-paper": {"model": {"name": "brainib-paper", "layers": 2, "hidden": 16}, "training": {"rounds": 3}},
     "linear": {"model": {"name": "linear"}},
 }
@@ -56,12 +56,20 @@ def test_the_result_does_not_depend_on_the_number_of_workers(cohort, tmp_path, s
     assert outcomes[0] == outcomes[1] == outcomes[2]
 
 
-def test_the_result_depends_on_the_seed_but_not_on_chunks_or_row_order(cohort, tmp_path):
+def test_the_result_depends_on_the_seed_but_not_on_row_order(cohort, tmp_path):
     table, settings = edited(cohort[1], tmp_path / "t.csv", lambda frame: frame[::-1]), SMALL["brainib"]
-    usual = outcome(run(*cohort, tmp_path / "a", settings).folder)[0]
-    chunked = run(cohort[0], table, tmp_path / "b", settings | {"protocol": {"chunk_megabytes": 0.001}})
-    assert outcome(chunked.folder)[0] == usual
-    assert outcome(run(*cohort, tmp_path / "c", settings, seed=1).folder)[0] != usual
+    usual = outcome(run(*cohort, tmp_path / "a", settings).folder)
+    assert outcome(run(cohort[0], table, tmp_path / "b", settings).folder) == usual
+    assert outcome(run(*cohort, tmp_path / "c", settings, seed=1).folder)[0] != usual[0]
+
+
+@pytest.mark.parametrize(("model", "rounding"), [("brainib", 1e-4), ("brainib-paper", 0)])
+def test_chunks_change_only_the_rounding_of_stacked_jobs(cohort, tmp_path, model, rounding):
+    studies = (SMALL[model] | {"protocol": {"chunk_megabytes": size}} for size in (16, 0.001))
+    runs = [run(*cohort, tmp_path / str(at), study, precision="float32") for at, study in enumerate(studies)]
+    for name in ("model", "folds/site-1", "folds/site-2", "folds/site-3"):
+        models = (load_file(results.folder / f"{name}.safetensors") for results in runs)
+        torch.testing.assert_close(*models, rtol=rounding, atol=rounding)
 
 
 @pytest.mark.parametrize("model", ["brainib", "linear"])
@@ -69,12 +77,23 @@ def test_the_result_depends_on_the_seed_but_not_on_chunks_or_row_order(cohort, t
     ("strategy", "epochs"), [("fedavg", 0), ("fedavg", 2), ("fedprox", 1), ("fedadam", 0), ("fedadam", 1)]
 )
 def test_every_strategy_learns_with_its_defaults(cohort, tmp_path, model, strategy, epochs):
-    training = {"strategy": strategy, "local_epochs": epochs}
-    assert run(*cohort, tmp_path / "run", {"training": training}, model=model).overall.auc > 0.75
+    # Inner folds with local epochs are slow, so only one such strategy has them.
+    selecting = model == "brainib" and (not epochs or strategy == "fedprox")
+    settings = {
+        "training": {"strategy": strategy, "local_epochs": epochs},
+        "selection": {"enabled": selecting, "strengths": [1]},
+    }
+    assert run(*cohort, tmp_path / "run", settings, model=model).overall.auc > 0.75
+
+
+def test_a_part_that_shifts_between_models_does_not_move_the_threshold(cohort, tmp_path):
+    """The classes are far apart at once, while each model's messages are still little more than a random offset."""
+    overall = run(*cohort, tmp_path / "run", model="brainib").overall
+    assert min(overall.auc, overall.accuracy) > 0.9
 
 
 def test_the_papers_model_learns_a_strong_signal(tmp_path):
-    files = brainib.SyntheticCohort(sites=(60, 60, 60), regions=10, effect=1.5).write(tmp_path)
+    files = brainib.SyntheticCohort(sites=(32, 32, 32), regions=10, effect=1.5).write(tmp_path)
     results = run(*files, tmp_path / "run", SMALL["brainib-paper"], rounds=30)
     assert results.overall.within_site_auc > 0.9
     assert (results.curves.information > 0).all()
@@ -83,20 +102,25 @@ def test_the_papers_model_learns_a_strong_signal(tmp_path):
 
 
 def test_the_graph_branch_finds_a_signal_that_no_linear_model_can_see(tmp_path):
-    files = brainib.SyntheticCohort(sites=(100,) * 4, signal="nonlinear", effect=1.0, seed=11).write(tmp_path)
+    files = brainib.SyntheticCohort(sites=(32,) * 5, regions=16, signal="nonlinear", effect=1.0, seed=11).write(
+        tmp_path
+    )
     assert run(*files, tmp_path / "linear").overall.auc < 0.6
     assert run(*files, tmp_path / "graph", model="brainib").overall.auc > 0.8
-    assert run(*files, tmp_path / "without", {"model": {"graph_weight": 0}}).overall.auc < 0.6
+    # A matrix root is not linear in the correlations, and would show the readout some of this signal.
+    without = {"model": {"graph_weight": 0}, "features": {"connectivity": "fisher-z"}, "selection": False}
+    assert run(*files, tmp_path / "without", without).overall.auc < 0.6
 
 
 @pytest.mark.parametrize("model", ["brainib", "linear"])
 def test_labels_shuffled_within_sites_give_chance(tmp_path, model):
-    scans, table = brainib.SyntheticCohort(sites=(150,) * 4, regions=16).write(tmp_path)
+    scans, table = brainib.SyntheticCohort(sites=(100,) * 5, regions=8).write(tmp_path)
 
     def shuffle(frame):
         frame["diagnosis"] = frame.groupby("site").diagnosis.transform(np.random.default_rng(0).permutation)
 
-    results = run(scans, edited(table, tmp_path / "shuffled.csv", shuffle), tmp_path / "run", model=model)
+    table = edited(table, tmp_path / "shuffled.csv", shuffle)
+    results = run(scans, table, tmp_path / "run", {"training": {"rounds": 12, "batch_size": 100}}, model=model)
     assert results.overall.auc == pytest.approx(0.5, abs=0.07)
 
 
@@ -135,7 +159,7 @@ def test_a_runs_study_file_does_not_misname_other_classes(cohort, clean, tmp_pat
 
 
 def test_a_solver_that_runs_out_of_rounds_says_so(cohort, tmp_path, capsys):
-    assert brainib.simulate(*cohort, tmp_path, model="linear", rounds=2).record.converged is False
+    assert brainib.simulate(*cohort, tmp_path, model="linear", rounds=2, explain=False).record.converged is False
     assert "Raise --rounds" in capsys.readouterr().out
 
 

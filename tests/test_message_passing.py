@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 from torch_geometric.nn import SimpleConv
 
-from brainib_core.models.brainib import READOUT_GAIN
+from brainib_core.models.brainib import MODULE_GAIN, READOUT_GAIN
 from brainib_core.models.generator import EDGE_GAIN, EDGE_START, gumbel_noise, logistic_noise
 from brainib_core.models.settings import BrainIBSettings, PaperSettings
 from helpers import model_and_batch, noise
@@ -44,8 +44,8 @@ def test_the_papers_model(regions, options):
     else:
         gumbel = gumbel_noise(torch.Size([*groups, settings.group_size]), noise())
 
-    ours, theirs = dense(views, noise()), oracle(batch, gumbel)
-    torch.testing.assert_close(tuple(ours), theirs)
+    ours, theirs = dense(views, noise())[:2], oracle(batch, gumbel)
+    torch.testing.assert_close(ours, theirs)
     actual = {oracle.own_name(name): value for name, value in gradients(dense, *ours, labels).items()}
     torch.testing.assert_close(actual, gradients(oracle, *theirs, labels), rtol=1e-6, atol=1e-6)
 
@@ -63,10 +63,10 @@ def default_by_message_passing(model, view):
         half = values.new_zeros(n, n).index_put(upper, values)
         return half + half.T
 
-    def encode(mask):
+    def encode(mask, passed):
         batch = as_batch(features * mask.repeat(1, 1, 2), adjacency)
         source, target = batch.edge_index
-        weight, nodes = mask.reshape(-1, n)[target, source % n], batch.x
+        weight, nodes = passed.reshape(-1, n)[target, source % n], batch.x
         for layer in (branch.first, *branch.deeper):
             mixed = (1 + layer.eps) * nodes + SimpleConv("mean")(nodes, batch.edge_index, weight)
             nodes = (layer.project(mixed) + layer.bias).relu() @ normalize(layer.output.weight).T
@@ -76,12 +76,17 @@ def default_by_message_passing(model, view):
 
     log_odds = EDGE_START + EDGE_GAIN * branch.generator.edges
     shared = symmetric(torch.sigmoid(log_odds + logistic_noise(log_odds.shape, noise())))
-    mask = branch.generator.gate(features[..., :n]) * shared
-    readout = symmetric(branch.readout) * READOUT_GAIN / math.sqrt(len(branch.readout))
-    subgraph = encode(mask)
+    gate = branch.generator.gate(features[..., :n])
+    mask, scale = gate * shared, READOUT_GAIN / math.sqrt(len(branch.readout))
+    values, sizes = features[..., :n] * mask, features[..., n:] * mask
+    subgraph = encode(mask, gate * shared.detach())
     logits = model.settings.graph_weight * subgraph @ normalize(model.classifier.weight)[0] + model.classifier.bias
-    logits = logits + (features[..., :n] * mask * readout).sum(dim=(1, 2))
-    return logits, renyi_information(encode(torch.ones_like(mask)).detach(), subgraph)
+    logits = logits + scale * (values * symmetric(branch.readout) + sizes * symmetric(branch.sizes)).sum(dim=(1, 2))
+    for at, (sources, targets) in enumerate(normalize(branch.members, dim=-1).transpose(0, 1)):
+        sign = 1 if at < model.settings.modules / 2 else -1
+        logits = logits + sign * (values @ sources @ targets).square() * MODULE_GAIN / model.settings.modules
+    whole = torch.ones_like(mask)
+    return logits, renyi_information(encode(whole, whole).detach(), subgraph)
 
 
 @pytest.mark.parametrize("layers", [1, 2])
@@ -89,6 +94,6 @@ def test_the_default_model(layers):
     model, views, labels = model_and_batch(BrainIBSettings(dropout=0, layers=layers), 15, dtype=torch.float64)
     for parameter in model.parameters():
         parameter.data.normal_(std=0.3, generator=noise(parameter.numel()))
-    ours, theirs = model(views, noise()), default_by_message_passing(model, views[0])
-    torch.testing.assert_close(tuple(ours), theirs)
+    ours, theirs = model(views, noise())[:2], default_by_message_passing(model, views[0])
+    torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(gradients(model, *ours, labels), gradients(model, *theirs, labels))

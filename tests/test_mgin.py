@@ -161,7 +161,7 @@ def test_a_site_scores_new_subjects_as_the_fold_did(cohort, tmp_path):
 
 
 def test_a_study_of_version_0_2_keeps_the_hash_that_its_frozen_references_are_stored_under():
-    study = Study(label={"positive": "a", "negative": "b"}, views=(View(name="v", regions=3),))
+    study = Study(version=1, label={"positive": "a", "negative": "b"}, views=(View(name="v", regions=3),))
     assert study.digest() == "f8dea00b41106fb0904b0a272bc723efbe5aab6a1c524221e2e60f17ad63ac32"
 
 

@@ -12,10 +12,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import brainib
 from brainib_core.monitoring import is_serving
+from brainib_server.checkpoint import load_checkpoint
+from brainib_server.run_folder import RunFolder
 from helpers import command, explained, outcome
 from network import STUDY, until
 
-ROUNDS = 30
+ROUNDS = 18
 
 
 @pytest.fixture(scope="module")
@@ -56,27 +58,29 @@ def test_kills_and_cuts_in_mid_round_lose_nothing(network, simulated, tmp_path):
     out = tmp_path / "run"
     study = network.launch(None, "run", "--study", simulated / "study.toml", "--out", out, log="killed")
 
-    def mid_round():
-        """Wait for a further round, in which some site has answered and another has not."""
-        begun = until(
-            lambda: network.approve_offers() or ((s := network.status().study) and s.out == str(out) and s)
-        ).round
-        until(lambda: network.approve_offers() or network.status().study.round > begun)
+    def done(stage):
+        return load_checkpoint(path).round if (path := RunFolder(out).checkpoint_of(stage)).exists() else 0
+
+    def mid_round(stage):
+        """Wait for a further round of a stage, in which some site has answered and another has not."""
+        begun = done(stage)
+        until(lambda: network.approve_offers() or done(stage) > begun)
         network.services["site-2"].send_signal(signal.SIGSTOP)
         until(lambda: [name for name, site in network.status().sites.items() if site.holding_up] == ["site-2"])
+        assert network.status().study.selecting == (stage == "selection")
 
     def cut(upstream, part):
         cuts = []
         network.tap.cuts = lambda up, chunk: up == upstream and part in chunk and not cuts and not cuts.append(1)
         until(lambda: cuts)
 
-    mid_round()
+    mid_round("selection")
     network.services["site-2"].kill()
     network.start("site-2")
-    mid_round()
+    mid_round("selection")
     os.kill(int(network.said("coordinator", r"process (\d+)")), signal.SIGKILL)
     network.services["site-2"].send_signal(signal.SIGCONT)
-    mid_round()
+    mid_round("selection")
     study.kill()
     study.wait()
     network.services["site-2"].send_signal(signal.SIGCONT)
@@ -84,7 +88,7 @@ def test_kills_and_cuts_in_mid_round_lose_nothing(network, simulated, tmp_path):
     study = network.launch(None, "resume", log="killed")
     cut(False, b"weights")
     cut(True, b"vector")
-    mid_round()
+    mid_round("model")
     network.services[None].kill()  # The supervisor, and with it the SuperLink.
     network.services[None].wait()
     network.start(None)
@@ -94,7 +98,9 @@ def test_kills_and_cuts_in_mid_round_lose_nothing(network, simulated, tmp_path):
     study_id = network.status().study.id
     entries = [e for site in network.sites.values() for e in site.audit.entries() if e.get("study") == study_id]
     assert sum(entry["event"] == "replay" for entry in entries) >= 4
-    assert sum(entry["event"] == "release" and entry["type"] == "train" for entry in entries) == 4 * ROUNDS
+    released = Counter(entry["type"] for entry in entries if entry["event"] == "release")
+    expected = {"train_selection": ROUNDS, "validate": 6 * 2, "train": brainib.Results(simulated).record.rounds}
+    assert {name: released[name] / 4 for name in expected} == expected
 
 
 def test_the_coordinator_receives_no_id_path_or_exception(network, tmp_path):
@@ -172,11 +178,12 @@ def test_metrics_and_health_follow_a_run_and_a_renewal(network, tmp_path):
     before = network.said("coordinator", r"process (\d+)")
     brainib.coordinator.renew(**network.home)
     until(lambda: network.said("coordinator", r"process (\d+)") != before)
-    network.run(tmp_path / "run", rounds=3, explain=False)
+    rounds = network.run(tmp_path / "run", rounds=3, explain=False).record.rounds
     home, site = scrape("coordinator"), scrape("site-1")
-    assert home[("brainib_coordinator_study_round",)] == home[("brainib_coordinator_round_seconds_count",)] == 3
+    assert home[("brainib_coordinator_study_round",)] == rounds
+    assert home[("brainib_coordinator_round_seconds_count",)] == 3 + rounds  # The inner folds' count too.
     assert home["brainib_coordinator_site_connected", "site-1"] == site[("brainib_site_connected",)] == 1
-    assert site[("brainib_site_round",)] == 3
+    assert site[("brainib_site_round",)] == rounds
     assert site["brainib_site_bytes_total", "sent"] > 10_000
     assert all(is_serving(network.said(party, r"gRPC health: (\S+)")) for party in ("coordinator", "site-1"))
     findings = brainib.site.check(folder=network.sites["site-4"].path, quiet=True)

@@ -84,6 +84,8 @@ def test_no_id_or_path_is_in_a_reply_or_outside_the_sites_folder(cohort, tmp_pat
         "account",
         "tabulate",
         "train",
+        "validate",
+        "level",
         "evaluate",
         "measure",
         "rank",
@@ -125,7 +127,11 @@ def test_a_site_adds_zeros_for_its_own_fold_and_for_an_edge_that_few_of_its_subj
 def test_subtracting_two_folds_does_not_give_a_sites_first_gradient(tmp_path, traffic, model):
     files = brainib.SyntheticCohort(sites=(60,) * 4 + (10,), regions=20).write(tmp_path)
     run(*files, tmp_path / "run", model=model, rounds=1)
-    replies = {site: vector(reply).reshape(6, -1)[:, 3:] for site, q, reply in traffic if q["kind"] == "train"}
+    trained = [entry for entry in traffic if entry[1]["kind"] == "train"]
+    sent = [np.frombuffer(q["weights"], "<f4").reshape(len(q["jobs"]), -1) for _, q, _ in trained]
+    starts = np.concatenate(sent)[:, :100]
+    assert len(np.unique(starts, axis=0)) == len(starts) // 5  # Nor do any two inner folds start alike.
+    replies = {site: vector(reply).reshape(6, -1)[:, 3:] for site, q, reply in trained if q["stage"] == "model"}
     total, own = sum(replies.values()), replies["site-5"][0]
     assert np.linalg.norm(total[0] - total[5] - own) > np.linalg.norm(own)
 

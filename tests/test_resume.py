@@ -9,34 +9,25 @@ import pytest
 
 import brainib
 from brainib_server.checkpoint import load_checkpoint
+from brainib_server.run_folder import RunFolder
 from helpers import COMMAND, command, outcome, run
 
 
 def arguments(cohort, out):
-    return [
-        "simulate",
-        "--scans",
-        cohort[0],
-        "--participants",
-        cohort[1],
-        "--rounds",
-        "80",
-        "--no-explain",
-        "--out",
-        out,
-    ]
+    return ["simulate", "--scans", cohort[0], "--participants", cohort[1], "--no-explain", "--out", out]
 
 
-def wait_for_round(process, out, round_):
-    path = out / "checkpoints" / "latest.safetensors"
+def pause_after_round(process, out, stage, round_):
+    path = RunFolder(out).checkpoint_of(stage)
     while not (path.exists() and load_checkpoint(path).round >= round_):
         assert process.poll() is None
         time.sleep(0.005)
+    process.send_signal(signal.SIGSTOP)
 
 
 def test_ctrl_c_and_a_kill_lose_nothing(cohort, tmp_path):
-    undisturbed, out = run(*cohort, tmp_path / "undisturbed", model="brainib", rounds=80), tmp_path / "run"
-    for stop, round_ in ((signal.SIGINT, 3), (signal.SIGKILL, 25)):
+    undisturbed, out = run(*cohort, tmp_path / "undisturbed", model="brainib"), tmp_path / "run"
+    for stop, stage, round_ in ((signal.SIGINT, "selection", 5), (signal.SIGKILL, "model", 1)):
         with subprocess.Popen(
             COMMAND + arguments(cohort, out),
             stdout=subprocess.DEVNULL,
@@ -45,17 +36,20 @@ def test_ctrl_c_and_a_kill_lose_nothing(cohort, tmp_path):
             # A background job inherits an ignored SIGINT, which a user's terminal would not.
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
         ) as process:
-            wait_for_round(process, out, round_)
-            with pytest.raises(brainib.BrainibError, match="Another run is using"):
-                run(*cohort, out, model="brainib", rounds=80)
-            process.send_signal(stop)
+            pause_after_round(process, out, stage, round_)
+            try:
+                with pytest.raises(brainib.BrainibError, match="Another run is using"):
+                    run(*cohort, out, model="brainib")
+            finally:
+                process.send_signal(stop)
+                process.send_signal(signal.SIGCONT)
             errors = process.communicate(timeout=60)[1]
         assert not (out / "results.json").exists()
         if stop == signal.SIGINT:
             assert (process.returncode, errors) == (130, "Interrupted. Run the same command to resume.\n")
             assert not list(out.glob("sites/*/errors.log"))
-    with pytest.raises(brainib.BrainibError, match="unfinished run with different settings"):
-        run(*cohort, out, model="brainib", rounds=81)
+        with pytest.raises(brainib.BrainibError, match="unfinished run with different settings"):
+            run(*cohort, out, model="brainib", rounds=25)
     assert "Resuming after round" in command(*arguments(cohort, out)).stdout
     assert outcome(out) == outcome(undisturbed.folder)
 
