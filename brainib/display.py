@@ -33,7 +33,7 @@ from brainib_core.protocol.study import Study
 from brainib_server.checkpoint import Checkpoint
 from brainib_server.report.choices import on_choices, on_unvalidated
 from brainib_server.report.features import on_adaptation
-from brainib_server.report.finding import finding, on_folds
+from brainib_server.report.finding import finding, on_folds, on_lopsided_sites
 from brainib_server.results import RunResults
 from brainib_server.run_folder import RunFolder
 
@@ -235,7 +235,9 @@ class Display:
                 figure = _figure(getattr(overall, name))
                 self.say(f"{title:<19}{figure}  (95% CI {interval[0]:.3f} to {interval[1]:.3f}{beside})")
         chosen = on_choices(study, results), on_unvalidated(study, results)
-        for line in filter(None, (on_adaptation(study), *on_folds(study, results), *chosen)):
+        for line in filter(
+            None, (on_adaptation(study), on_lopsided_sites(study, results), *on_folds(study, results), *chosen)
+        ):
             self.say(line)
         if results.converged is False:
             self.say(f"The solver had not converged after {results.rounds} rounds. Raise --rounds.")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from brainib_core.spreadsheets import write_csv
 
-Signal = Literal["linear", "nonlinear", "interaction", "edges", "none"]
+Signal = Literal["linear", "nonlinear", "interaction", "roaming", "edges", "none"]
 
 _NETWORKS = 4
 _PLANTED_REGIONS = 6
@@ -35,6 +35,7 @@ class SyntheticCohort:
         ``"nonlinear"``: they are coupled in patients, positively in half and negatively in the rest, so
         no edge's mean differs between the classes. ``"interaction"``: two such subnetworks are coupled in everyone,
         with the same random sign in patients and opposite signs in controls, so no single edge differs at all.
+        ``"roaming"``: six regions, drawn anew for each subject, share a signal in patients, each with a random sign.
         ``"edges"``: of 20 scattered edges, half are stronger in patients and half in controls, beside 20 that are
         very strong in everyone. ``"none"``: the label means nothing.
     effect
@@ -64,7 +65,9 @@ class SyntheticCohort:
         """The pairs of regions that carry the signal, counted from 0."""
         if self.signal == "edges":
             return self._scattered()[:_PLANTED_EDGES]
-        pairs = (pair for halves in self._halves() for pair in itertools.product(*halves) if self.signal != "none")
+        if self.signal in ("none", "roaming"):
+            return []
+        pairs = (pair for halves in self._halves() for pair in itertools.product(*halves))
         return sorted((int(min(pair)), int(max(pair))) for pair in pairs)
 
     @property
@@ -94,6 +97,8 @@ class SyntheticCohort:
                     self._couple_edges(series, scattered, patient, rng)
                 elif self.signal == "interaction":
                     self._couple_pairs(series, patient, rng)
+                elif self.signal == "roaming":
+                    self._couple_anywhere(series, patient, rng)
                 else:
                     self._couple_halves(series, patient, rng)
                 yield self.site_names[index], patient, series
@@ -139,6 +144,10 @@ class SyntheticCohort:
             shared = self.effect * rng.normal(size=(len(series), 1))
             series[:, first] += shared
             series[:, second] += own * shared
+
+    def _couple_anywhere(self, series: NDArray[np.float64], patient: bool, rng: np.random.Generator) -> None:
+        signals = self.effect * rng.normal(size=(len(series), 1 if patient else _PLANTED_REGIONS))
+        series[:, rng.permutation(self.regions)[:_PLANTED_REGIONS]] += signals * rng.choice([-1, 1], _PLANTED_REGIONS)
 
     def _couple_halves(self, series: NDArray[np.float64], patient: bool, rng: np.random.Generator) -> None:
         """Everyone's halves get equally strong signals; only how they relate differs."""

@@ -19,7 +19,7 @@ from brainib_core.protocol.study import Study
 from brainib_core.training.flat import FlatModel
 from brainib_core.training.local import LocalWork, Subjects, contribution
 from brainib_core.training.stacked import contributions_together
-from brainib_server.report.finding import finding
+from brainib_server.report.finding import finding, on_lopsided_sites
 from helpers import edited, gate_of, model_and_batch, noise, outcome, run
 
 NAMES = {"label": {"positive": "a", "negative": "b"}, "views": [{"name": "v", "regions": 9}]}
@@ -123,6 +123,7 @@ def test_a_label_that_follows_the_site_is_no_signal(tmp_path, prevalence):
     files = brainib.SyntheticCohort(sites=(40,) * 5, regions=8, signal="none", prevalence=prevalence).write(tmp_path)
     results = run(*files, tmp_path / "run", model="brainib", rounds=2)
     assert finding(results.record).headline.startswith("There is no evidence of a signal")
+    assert "site-1, site-2" in on_lopsided_sites(Study.model_validate(NAMES), results.record)
 
 
 def test_the_gate_admits_only_the_studys_strengths_and_checks():

@@ -3,6 +3,7 @@
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from brainib_core.errors import listed
 from brainib_core.protocol.study import Study
 from brainib_server.explanations.record import Agreement, Score, Summary
 from brainib_server.report.denoising import in_words
@@ -11,6 +12,7 @@ from brainib_server.results import RunResults
 HEADLINE_SHARE = 0.05
 """The size of subgraph on which the verdict on fidelity rests. It is fixed, so that nobody picks the best of three."""
 _REPEATS = 0.5
+_LOPSIDED = 0.25
 _COLLAPSED = 0.001
 
 
@@ -73,6 +75,22 @@ def on_folds(study: Study, results: RunResults) -> list[str]:
         ]
         lines += [f"{title}: {', '.join(parts)}."] if parts else []
     return lines
+
+
+def on_lopsided_sites(study: Study, results: RunResults) -> str:
+    """Name the sites whose own mix of classes is taken for a scanner's effect, and removed."""
+    overall = results.overall
+    if not (study.model.standardize and study.features.harmonize != "pooled" and overall.n and overall.positives):
+        return ""
+    shares = {site: own.positives / own.n for site, own in results.sites.items() if own.n and own.positives is not None}
+    if not (
+        sites := [site for site, share in shares.items() if abs(share - overall.positives / overall.n) > _LOPSIDED]
+    ):
+        return ""
+    return (
+        f"The mix of classes at {listed(sites, 10)} is far from the study's, and centring a site removes that too. It "
+        "distorts the accuracy there and the overall AUC, but not the within-site AUC. Compare with --harmonize pooled."
+    )
 
 
 def against_baseline(summary: Summary) -> str:

@@ -83,6 +83,7 @@ def _page(run: Run, tables: Mapping[str, pd.DataFrame], figures: Mapping[str, st
         choices=run.results.selection and list(choices.choice_rows(run.study, run.results)),
         on_unvalidated=choices.on_unvalidated(run.study, run.results),
         inner_folds=inner_folds,
+        on_lopsided_sites=finding.on_lopsided_sites(run.study, run.results),
         on_preparation=run.census and preparation_warning(run.study, run.census.accounts),
         table_one=run.census and TableOne(run, run.census),
         follows=finding.follows,
