@@ -106,7 +106,8 @@ def test_kills_and_cuts_in_mid_round_lose_nothing(network, simulated, tmp_path):
 def test_the_coordinator_receives_no_id_path_or_exception(network, tmp_path):
     network.run(tmp_path / "run", rounds=2)
     site = network.sites["site-3"]
-    with network.running(brainib.coordinator.run, tmp_path / "failing", rounds=2, **STUDY) as future:
+    # With inner folds the approval itself would miss the file, since it draws their blocks.
+    with network.running(brainib.coordinator.run, tmp_path / "failing", rounds=2, selection=False, **STUDY) as future:
         array = (site.store_path / "connectivity-0.npy").rename(tmp_path / "aside")
         try:
             with pytest.raises(brainib.BrainibError, match="site-3 answered SITE_FAILURE"):
