@@ -53,6 +53,11 @@ def test_the_sites_share_is_that_of_an_analysis_of_variance(confounded):
     assert summary.site_shares["harmonized"] > summary.site_shares["measured"] > 0.1  # Pooled scaling removes none.
 
 
+def test_a_covariate_known_for_few_of_a_class_is_not_set_against_the_label():
+    covariates = np.where(np.arange(40)[:, None] < [19, 16, 15], np.nan, np.arange(40.0)[:, None])
+    assert predictors(covariates, np.arange(40) < 20, np.arange(40), 5).any(axis=0).tolist() == [False, False, True]
+
+
 def test_sex_is_not_set_against_the_label_where_a_class_has_few_of_one():
     labels = np.arange(40) < 20
     for women, used in ((4, False), (5, True), (0, True)):

@@ -12,7 +12,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import brainib
-from brainib_client.adjustment import regressors, without
+from brainib_client.adjustment import regressors, training_regressors, without
 from brainib_core.connectome.connectivity import fisher_z
 from brainib_core.connectome.roots import matrix_roots
 from brainib_core.errors import BrainibError
@@ -97,12 +97,17 @@ def test_regression_leaves_scikit_learns_residuals():
     assert np.allclose(without([edges], regressors(REGRESSING, covariates))[0], expected, atol=1e-4)
 
 
-def test_a_covariate_that_would_single_someone_out_is_not_regressed_in_training():
-    """All patients but one are male and all controls female, so sex less the label is that one subject."""
+@pytest.mark.parametrize(("women", "used"), [(1, False), (2, False), (4, False), (5, True)])
+def test_a_covariate_that_would_single_a_few_out_is_not_regressed_in_training(women, used):
+    """All controls are female, so sex less the label is the few female patients."""
     labels, ages = np.arange(40) < 20, np.random.default_rng(0).uniform(20, 60, 40)
-    covariates = np.column_stack([ages, np.arange(40) < 19, np.full(40, np.nan)])
+    covariates = np.column_stack([ages, np.arange(40) < 20 - women, np.full(40, np.nan)])
     assert regressors(REGRESSING, covariates).any(axis=0).tolist() == [True, True, False]
-    assert regressors(REGRESSING, covariates, (labels, np.full(40, -1))).any(axis=0).tolist() == [True, False, False]
+    assert training_regressors(REGRESSING, covariates, np.arange(40), [labels]).any(axis=0).tolist() == [
+        True,
+        used,
+        False,
+    ]
 
 
 def test_regressing_motion_removes_a_signal_that_is_motion_alone(tmp_path):
@@ -128,6 +133,7 @@ def test_regressing_motion_removes_a_signal_that_is_motion_alone(tmp_path):
         ({"features": {"regress": ["height"]}}, "'age', 'sex' or 'motion'"),
         ({"features": {"harmonize": "combat"}, "model": {"name": "brainib-paper"}}, "needs model.standardize"),
         ({"model": {"graph_weight": 0, "linear_readout": False}}, "graph_weight must be above 0"),
+        ({"features": {"regress": "age"}, "evaluate": "kfold"}, "needs whole sites"),
         ({"selection": {"strengths": [1, 1.0]}}, "twice"),
     ],
 )

@@ -58,6 +58,13 @@ def test_a_site_has_no_part_in_its_own_folds_choice(count, seed):
         assert not any(jobs[at].uses(outer.held_out) for at, _ in families(jobs)[row])
 
 
+@pytest.mark.parametrize("evaluate", ["loso", "kfold", "holdout"])
+def test_no_two_jobs_start_alike_whatever_the_sites_are_called(evaluate):
+    study = Study.model_validate(NAMES | {"evaluate": evaluate, "folds": {"repeats": 2}})
+    names = [job.name for stage in ("selection", "model") for job in planned_jobs(study, stage, ["1", "2", "None"], 1)]
+    assert len(set(names)) == len(names)
+
+
 @pytest.mark.parametrize(
     ("sizes", "settings"),
     [
@@ -82,7 +89,7 @@ def test_flipping_a_sites_labels_changes_nothing_in_its_fold(tmp_path, sizes, se
 
 
 @pytest.mark.parametrize(
-    ("evaluate", "count"), [("loso", 10), ("none", 10), ("holdout", 4), ("kfold", 3), ("kfold", 6)]
+    ("evaluate", "count"), [("loso", 10), ("none", 10), ("holdout", 4), ("kfold", 3), ("kfold", 7)]
 )
 def test_those_who_validate_were_neither_trained_on_nor_held_out(tmp_path, sites, evaluate, count):
     files = brainib.SyntheticCohort(sites=(60, 60), regions=6).write(tmp_path)
@@ -97,7 +104,7 @@ def test_those_who_validate_were_neither_trained_on_nor_held_out(tmp_path, sites
         for row in family_weights(study, sites, outer, jobs):
             for job, group in ((jobs[at], group) for at, group in families(jobs)[row] if jobs[at].uses("site-1")):
                 trained, validated = set(split.training(job, blocks)), set(split.validation(job, group, blocks))
-                assert validated
+                assert trained
                 assert not trained & validated
                 assert trained | validated <= allowed
 

@@ -101,11 +101,11 @@ def on_regression(study: Study, cohort: Cohort) -> str:
     """Say which of the study's covariates this site takes out for training, and which it leaves in."""
     if not study.features.regress:
         return ""
-    from brainib_client.adjustment import regressors  # It loads PyTorch.
+    from brainib_client.adjustment import training_regressors  # It loads PyTorch.
 
     trained = cohort.trainable(study.min_group)
-    blocks = np.full(len(trained), -1) if cohort.blocks is None else cohort.blocks
-    columns = regressors(study, cohort.covariates()[trained], (cohort.labels[trained], blocks[trained]))
+    cells = [own[trained] for own in (cohort.labels, cohort.blocks, cohort.subgroups) if own is not None]
+    columns = training_regressors(study, cohort.covariates()[trained], cohort.families()[trained], cells)
     used = [name for name, column in zip(COVARIATES, columns.T, strict=True) if column.any()]
     sentences = [f"For training, this site regresses out {listed(used)}. The slopes stay here."] * bool(used)
     if left := [name for name in study.features.regress if name not in used]:

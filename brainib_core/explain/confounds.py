@@ -16,13 +16,15 @@ _FEW_VALUES = 3
 def predictors(covariates: Values, labels: NDArray[np.bool_], families: NDArray[np.intp], min_group: int) -> Values:
     """Standardise a site's covariates, with zeros for one that it may not set against the label.
 
-    For sex, or any covariate of few values, that would give each class's counts, so none of those may be small.
+    That gives each class's mean, so a class has enough known values or none. For sex, or any covariate of few values,
+    it gives each class's counts, so none of those may be small.
     """
     columns: Values = usable_covariates(covariates, min_group) * len(labels) ** 0.5
-    for column in columns.T:
-        if len(values := np.unique(column)) <= _FEW_VALUES:
-            cells = ((column == value) & members for value in values for members in (labels, ~labels))
-            column *= not any(0 < len(np.unique(families[cell])) < min_group for cell in cells)
+    for column, known in zip(columns.T, np.isfinite(covariates).T, strict=True):
+        values = np.unique(column)
+        groups = [known, *(column == value for value in values if len(values) <= _FEW_VALUES)]
+        cells = (group & members for group in groups for members in (labels, ~labels))
+        column *= not any(0 < len(np.unique(families[cell])) < min_group for cell in cells)
     return columns
 
 

@@ -44,7 +44,8 @@ class Job(Strict):
     def name(self) -> str:
         """The name that seeds the job's random streams and keys its checkpoint."""
         if self.inner:
-            return f"inner {self.inner} of {self.without or self.repeat} at {self.strength}"
+            outer = f"of {self.repeat}" if self.without is None else f"without {self.without}"
+            return f"inner {self.inner} {outer} at {self.strength}"
         if self.half:
             return f"{'shuffled' if self.shuffled else 'only'} {self.half}"
         return "all" if self.without is None else f"without {self.without}"

@@ -239,6 +239,11 @@ class Recipe(Strict):
             raise ValueError("svm takes single gradient passes: set training.local_epochs to 0")
         if self.features.pooled and not self.model.standardize:
             raise ValueError(f"features.harmonize = {self.features.harmonize!r} needs model.standardize = true")
+        # Slopes from a whole site bias its folds' scores far below chance, and those from a few blocks would leak.
+        if self.features.regress and self.in_blocks:
+            raise ValueError(
+                f"features.regress needs whole sites held out, and evaluate is {self.evaluate}: use loso, or drop it"
+            )
         if self.evaluate == "holdout" and self.folds.count < 3:
             raise ValueError("a holdout takes one fold to test and one to validate, so folds.count is 3 or more")
         return self

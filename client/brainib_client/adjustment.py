@@ -1,6 +1,8 @@
 """Regressing age, sex and motion out of the features. The slopes are the site's own, and never leave it."""
 
+import statistics
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,26 +20,31 @@ from brainib_core.protocol.study import Study
 MAX_LEVERAGE = 0.5
 
 
-def regressors(
-    study: Study, covariates: NDArray[np.float64], cells: tuple[NDArray[np.bool_], NDArray[np.intp]] | None = None
-) -> NDArray[np.float64]:
-    """Return the centred covariates [subjects, kinds], with zeros for one that is not regressed out.
+def regressors(study: Study, covariates: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return the centred covariates [subjects, kinds], with zeros for one that is not regressed out."""
+    return usable_covariates(np.where(np.isin(COVARIATES, study.features.regress), covariates, np.nan), study.min_group)
 
-    For training, ``cells`` has the labels and the blocks. Sums by those and by the covariates can be combined at will,
-    so a covariate is left in if one subject could then make up most of a combination.
+
+def training_regressors(
+    study: Study, covariates: NDArray[np.float64], families: NDArray[np.intp], cells: Sequence[NDArray[Any]]
+) -> NDArray[np.float64]:
+    """Keep those that single nobody out. ``cells`` has the labels, the blocks and the subgroups.
+
+    Sums by those and by the covariates can be combined at will. So a covariate is left in if only a few people differ
+    from their cell's usual value, or if one could make up most of a combination.
     """
-    wanted = np.isin(COVARIATES, study.features.regress)
-    columns = usable_covariates(np.where(wanted, covariates, np.nan), study.min_group)
-    if cells is None or not columns.any():
+    if not (columns := regressors(study, covariates)).any():
         return columns
     places = np.unique(np.column_stack(cells), axis=0, return_inverse=True)[1]
     design = np.eye(places.max() + 1)[places]
-    allowed = np.maximum(_leverages(design), MAX_LEVERAGE) + 1e-9
+    allowed = np.maximum(np.bincount(families, _leverages(design)), MAX_LEVERAGE) + 1e-9
     for column in columns.T[::-1]:  # Motion has the first claim.
-        if (_leverages(wider := np.column_stack([design, column])) <= allowed).all():
-            design = wider
-        else:
+        usual = np.array([statistics.mode(sorted(column[places == place])) for place in range(places.max() + 1)])
+        differing, wider = len(np.unique(families[column != usual[places]])), np.column_stack([design, column])
+        if 0 < differing < study.min_group or (np.bincount(families, _leverages(wider)) > allowed).any():
             column[:] = 0
+        else:
+            design = wider
     return columns
 
 

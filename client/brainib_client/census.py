@@ -142,6 +142,10 @@ class Census:
             news = {"sexes": self._sexes, "pool": request.sites}
         return before.model_copy(update=news)
 
+    def withheld(self) -> list[str]:
+        """Return the figures that the site does not give."""
+        return [figure for figure in self.verdicts if not self._gives(figure)]
+
     def _gives(self, figure: str) -> bool:
         return self.verdicts[figure] == Verdict.GIVEN
 

@@ -41,11 +41,14 @@ class Explainer:
     subjects out: each explains those whom it holds out.
     """
 
-    def __init__(self, study: Study, engine: Engine, learners: Mapping[Stage, Learner]) -> None:
+    def __init__(
+        self, study: Study, engine: Engine, learners: Mapping[Stage, Learner], withheld: Sequence[str]
+    ) -> None:
         self._study = study
         self._engine = engine
         self._learners = learners
         self._learner = learners["model"]
+        self._withheld = np.isin(COVARIATES, withheld)
         self._group = self._learner.trained
         self._size = len(self._learner.everyone.labels)
 
@@ -209,7 +212,13 @@ class Explainer:
 
     @cached_property
     def _predictors(self) -> NDArray[np.float64]:
-        return predictors(self._group.covariates, self._group.labels, self._group.families, self._study.min_group)
+        """A covariate that Table 1 withholds is not set against the label either."""
+        return predictors(
+            np.where(self._withheld, np.nan, self._group.covariates),
+            self._group.labels,
+            self._group.families,
+            self._study.min_group,
+        )
 
     def _topology(self, subgraphs: Tensor) -> Tensor:
         study, device = self._study, self._engine.hardware.device

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from brainib_client.cohort import Cohort
 from brainib_client.gate import describe_cohort
-from brainib_core.protocol.inner_folds import BLOCK_FOLDS, division, fold_group, site_groups
+from brainib_core.protocol.inner_folds import BLOCK_FOLDS, GROUPS, needs_blocks, site_groups
 from brainib_core.protocol.requests import Classes, Job
 from brainib_core.protocol.study import Study
 from brainib_core.seeds import derive_seed
@@ -23,12 +23,10 @@ class Split:
             repeat: _deal(site, sites, study, cohort, study.folds.count, repeat)
             for repeat in range(1, 1 + study.folds.repeats * study.in_blocks)
         }
-        self._division, self._own_group = division(study, len(sites)), site_groups(study, sites).get(site, -1)
-        if self._division == "blocks":
-            self._inner = _deal(site, sites, study, cohort, BLOCK_FOLDS, repeat=0) - 1
-            # A site that validates nothing trains in every inner fold, and so does one that would drop out of a sum.
-            if describe_cohort(cohort, study.min_group).classes != Classes.BOTH or len(set(self._inner)) < 2:
-                self._inner[:] = -1
+        self._own_group, self._inner = site_groups(study, sites).get(site, -1), None
+        if study.selection.enabled and needs_blocks(study, len(sites)):
+            validates = describe_cohort(cohort, study.min_group).classes == Classes.BOTH
+            self._inner = np.where(validates, _deal(site, sites, study, cohort, BLOCK_FOLDS, repeat=0) - 1, -1)
 
     def training(self, job: Job, blocks: NDArray[np.intp]) -> NDArray[np.intp]:
         """Return the places, among subjects in these blocks, of those whom a job trains on."""
@@ -48,12 +46,15 @@ class Split:
     def _outside_fold(self, job: Job, blocks: NDArray[np.intp]) -> NDArray[np.bool_]:
         if job.fold is None:
             return np.ones(len(blocks), bool)
-        return ~np.isin(self._folds[job.repeat][blocks] - job.fold, range(self._parts))
+        distances = self._folds[job.repeat][blocks] - job.fold
+        return ~np.isin(distances % GROUPS if job.inner and self._parts == 1 else distances, range(self._parts))
 
     def _groups(self, job: Job, blocks: NDArray[np.intp]) -> NDArray[np.intp]:
-        if self._division == "folds":
-            return np.array([fold_group(fold) for fold in self._folds[job.repeat].tolist()], np.intp)[blocks]
-        return self._inner[blocks] if self._division == "blocks" else np.full(len(blocks), self._own_group)
+        if self._inner is None:
+            return np.full(len(blocks), self._own_group)
+        # A site that would drop out of a sum, and leave the others exposed, trains on all it has and validates nothing.
+        filled = set(self._inner[self._outside_fold(job, np.arange(len(self._inner)))].tolist())
+        return self._inner[blocks] if len(filled) > 1 else np.full(len(blocks), -1)
 
 
 def _first_fold(site: str, sites: Sequence[str], study: Study, count: int, repeat: int) -> int:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from brainib_client.adjustment import regressors, without
+from brainib_client.adjustment import regressors, training_regressors, without
 from brainib_client.cohort import Cohort, shuffled_labels
 from brainib_client.engine import Engine
 from brainib_client.folds import Split
@@ -82,9 +82,13 @@ class Learner:
     def __init__(self, site: str, study: Study, engine: Engine, split: Split, everyone: Group, trained: Group) -> None:
         self.split, self.everyone, self.trained = split, everyone, trained
         self._site, self._study, self._engine = site, study, engine
+        people = (len(np.unique(everyone.families[members])) for members in (everyone.labels, ~everyone.labels))
+        self._has_small_class = 0 < min(people) < study.min_group
         # Scoring may use every covariate. Training uses those that single nobody out, which depends on the labels.
         self._regressors = regressors(study, everyone.covariates)
-        self.adjusted = regressors(study, trained.covariates, (trained.labels, trained.blocks))
+        self.adjusted = training_regressors(
+            study, trained.covariates, trained.families, (trained.labels, trained.blocks, trained.subgroups)
+        )
         self.features = self.features_of(everyone.edges)
         same = trained is everyone and np.array_equal(self._regressors, self.adjusted)
         self.observed = self.features if same else without(connectivity(study, trained.edges), self.adjusted)
@@ -212,7 +216,9 @@ class Learner:
             return self._box_cox_terms(jobs)
         reply = np.zeros((len(jobs), MOMENTS, sum(self._study.edges)))
         for row in self._own(jobs):
-            if len(chosen := self.split.training(jobs[row], self.trained.blocks)):
+            # Exact means of different blocks would show their sizes, and so a small class's. It is never scored.
+            job = _FINAL if self._has_small_class else jobs[row]
+            if len(chosen := self.split.training(job, self.trained.blocks)):
                 reply[row] = np.concatenate([moment_terms(edges[chosen]) for edges in whole(self.observed)], axis=1)
         return reply * len(self.everyone.labels)
 
@@ -272,7 +278,8 @@ class Learner:
         if key not in self._own_scalings:
             views = self.features if own else (edges[rows] for edges in self.trained_features)
             self._own_scalings[key] = list(map(fit_scaling, views))
-        return harmonized(self._study, model, self._own_scalings[key], len(self.everyone.labels if own else rows))
+        size = len(self.everyone.labels if own or self._has_small_class else rows)  # ComBat's result shows it.
+        return harmonized(self._study, model, self._own_scalings[key], size)
 
     def _linear_pass(self, jobs: Sequence[Job], weights: NDArray[np.float32]) -> Tensor:
         model, members = self.model().model, np.zeros((len(jobs), len(self.trained.labels)), bool)

@@ -47,7 +47,7 @@ class Site:
             for stage, settings in self.gate.layouts.stages.items()
         }
         if study.explain.enabled:
-            self._explainer = Explainer(study, engine, self._learners)
+            self._explainer = Explainer(study, engine, self._learners, self.census.withheld())
 
     def answer(self, record: Mapping[str, object]) -> dict[str, bytes]:
         """Answer a request as it came off a simulation's grid. Raises ``Refusal``."""

@@ -14,7 +14,7 @@ from brainib_core.errors import BrainibError
 from brainib_core.protocol import fixed_point
 from brainib_core.protocol.codes import ADVICE, Code
 from brainib_core.protocol.layouts import Layouts
-from brainib_core.protocol.requests import MESSAGE_TYPE, RECORD, REPLY_DTYPE, Request, Train, Validate
+from brainib_core.protocol.requests import MESSAGE_TYPE, RECORD, REPLY_DTYPE, Fit, Request, Train, Validate
 from brainib_core.protocol.secure_sum import CHECK_WORDS
 from brainib_core.protocol.study import Study
 from brainib_server.ledger import Ledger
@@ -103,8 +103,8 @@ class Federation:
                 request, digest = questions[site].request, records[id(questions[site])][1]
                 length = self.layouts.reply_length(request)
                 vector = self._vector(site, reply, length + checks, digest)
-                # Rounds are counted from the checkpoint, which has a resumed run's.
-                if not isinstance(request, Train | Validate):
+                # Training is counted from the checkpoint, which has a resumed run's.
+                if not isinstance(request, Fit | Train | Validate):
                     self.ledger.add(request, 1, length)
                 self._observer.answered(site, request)
                 yield site, vector

@@ -113,6 +113,9 @@ def train(
         request = Train(study=study.digest(), stage=stage, round=1, jobs=tuple(state.job for state in chunk))
         replies = len(roster) * max(len(state.losses) for state in chunk)
         federation.ledger.add(request, replies, federation.layouts.reply_length(request))
+        if needs_transforms(settings):
+            fit = Fit(study=request.study, stage=stage, jobs=request.jobs)
+            federation.ledger.add(fit, len(roster), federation.layouts.reply_length(fit))
 
 
 def update(

@@ -20,6 +20,7 @@ from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.identity import digest_of
 from brainib_core.protocol.requests import (
     Account,
+    Compare,
     Counting,
     Describe,
     Level,
@@ -27,6 +28,7 @@ from brainib_core.protocol.requests import (
     Pool,
     Rank,
     Request,
+    Tabulate,
     Train,
     Validate,
     topic,
@@ -89,6 +91,8 @@ class Session:
     def mark_released(self, request: Request) -> None:
         """Record, before a reply leaves, what later cohorts, seeds and tables must keep their distance from."""
         self._mark(summed=not isinstance(request, Describe | Account))
+        if isinstance(request, Compare) and request.counted:  # Its covariates tell as much as Table 1.
+            request = Tabulate(study=request.study)
         if isinstance(request, Counting):
             self._save(told=self.site.census.told(request, self.site.name, self.approval.told))
 
