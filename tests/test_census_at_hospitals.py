@@ -11,7 +11,7 @@ from brainib_client.agent.session import Session
 from brainib_client.consent.approvals import Approvals
 from brainib_core.protocol.census import Verdict
 from brainib_core.protocol.layouts import Layouts
-from brainib_core.protocol.requests import Account, Pool, Tabulate
+from brainib_core.protocol.requests import Account, Compare, Pool, Tabulate
 from brainib_core.training.hardware import choose_hardware
 from brainib_server.federation import Question
 from hospitals import REGIONS, Hospitals, approve
@@ -39,6 +39,23 @@ def test_a_hospital_sends_what_it_was_shown_and_remembers_it(hospitals, capsys):
     assert hospitals.here.pseudonym(rows.participant_id[1]) not in Approvals(hospitals.here).get(study_id).told.ages
     approve(hospitals.here, third := hospitals.propose(), trim=True)
     assert not asked(hospitals, third)["sexes"].any()
+
+
+def test_the_explanations_set_sex_against_the_label_only_where_table_1_would_give_it(hospitals):
+    """Five patients join, one of them a woman. The first study is given up before its Table 1."""
+    rows = hospitals.rows.copy()
+    rows.loc[:44, "diagnosis"] = ["patient", "control"] * 15 + ["patient"] * 15
+    rows.loc[:44, "sex"] = list("FFMM" * 7 + "FF" + "FMMMM" + "M" * 10)
+    for size, used in ((30, [1, 1, 1]), (35, [1, 0, 1])):
+        hospitals.prepare(rows.drop(range(size, 45)))
+        study_id = approve(hospitals.here, proposal := hospitals.propose(explained=True, evaluate="none"))
+        request = Compare(study=proposal.study.digest(), jobs=proposal.jobs("model"), counted=True)
+        weights = np.ones((1, sum(proposal.study.edges) + 1), "<f4")
+        hospitals.ask(proposal, Question(request, weights.tobytes()))
+        approval = Approvals(hospitals.here).get(study_id)
+        with closing(Session(hospitals.here, approval, choose_hardware("cpu", "float32", 1))) as session:
+            unmasked = np.frombuffer(session.site.reply(request, weights), "<i8") / 2**30
+            assert session.site.gate.layouts.unpack(request, unmasked)["predictors"].tolist() == used
 
 
 def test_an_approval_that_never_showed_a_census_sends_none(hospitals):

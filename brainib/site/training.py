@@ -90,7 +90,10 @@ def on_blocks(proposal: Proposal) -> str:
         "forgetting one subject takes at least their whole block out of later studies."
     )
     if proposal.study.in_blocks:
-        return f"The blocks last. {later}"
+        return (
+            f"The blocks last. {later} A fold can hold out several very small sites whole, and its sums then have "
+            "fewer sites than min_sites."
+        )
     return (
         f"With fewer than {GROUPS} sites, the inner folds split this site's subjects into blocks. {later} To avoid "
         "that, ask the coordinator for --no-selection."

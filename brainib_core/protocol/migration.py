@@ -15,7 +15,10 @@ def from_version_1(given: dict[str, Any]) -> dict[str, Any]:
     """Spell out the settings that version 1 did not have, and its defaults."""
     model = given.get("model", {})
     is_brainib = isinstance(model, dict) and model.get("name", "brainib") == "brainib"
-    defaults: dict[str, dict[str, Any]] = {"model": _IMPLIED_FOR_BRAINIB | {"prior_variance": 2.0}, "training": {"rounds": 40}}
+    defaults: dict[str, dict[str, Any]] = {
+        "model": _IMPLIED_FOR_BRAINIB | {"prior_variance": 2.0},
+        "training": {"rounds": 40},
+    }
     return with_defaults(given, _IMPLIED | (defaults if is_brainib else {}))
 
 
