@@ -15,7 +15,7 @@ from brainib_core.errors import BrainibError, listed
 from brainib_core.models.settings import SETTINGS
 from brainib_core.protocol.features import Features
 from brainib_core.protocol.strict import Strict
-from brainib_core.protocol.study import Training
+from brainib_core.protocol.training import Training
 
 MAX_CANDIDATES = 100
 

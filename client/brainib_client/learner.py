@@ -1,72 +1,29 @@
-"""One kind of model at a site: the subjects as each job reads them, its training and its scores."""
+"""One kind of model at a site: its training and its scores."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from brainib_client.adjustment import regressors, training_regressors, without
-from brainib_client.cohort import Cohort, shuffled_labels
 from brainib_client.engine import Engine
 from brainib_client.folds import Split
-from brainib_client.inputs import Edges, Scans, connectivity, covered, harmonized, read_edges, whole
-from brainib_core.connectome.combat import MOMENTS, moment_terms
-from brainib_core.connectome.connectivity import Scaling, fit_scaling, observers
+from brainib_client.group import Group
+from brainib_client.job_inputs import FINAL, JobInputs
 from brainib_core.evaluation.calibration import class_moments, moment_count
 from brainib_core.explain.attribution import contributions, importance
-from brainib_core.models.base import Model
 from brainib_core.models.linear import Linear
-from brainib_core.models.mgin import PaperMGIN
-from brainib_core.models.settings import BOX_COX_TERMS, LinearSettings, has_box_cox
+from brainib_core.models.settings import LinearSettings
 from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.inner_folds import families
 from brainib_core.protocol.requests import LOSSES, Job, Train
 from brainib_core.protocol.study import Study
 from brainib_core.seeds import derive_seed
-from brainib_core.training.flat import FlatModel
-from brainib_core.training.local import SCORING_BATCH, LocalWork, Subjects, contribution, score, score_parts
+from brainib_core.training.local import LocalWork, contribution, score, score_parts
 from brainib_core.training.stacked import contributions_together, jobs_at_once
-
-_FINAL = Job(held_out=None, subjects=1)
-
-
-class Group(NamedTuple):
-    """Some of a site's subjects, apart from the store. ``digests`` are of each one's scans in the study.
-
-    ``secrets`` come from all their stored scans, and so are the same whichever views a study uses.
-    """
-
-    edges: Edges
-    labels: NDArray[np.bool_]
-    digests: list[list[str]]
-    secrets: list[str]
-    blocks: NDArray[np.intp]
-    subgroups: NDArray[np.intp]
-    families: NDArray[np.intp]
-    covariates: NDArray[np.float64]
-
-    @classmethod
-    def of(cls, cohort: Cohort, members: NDArray[np.intp], study: Study) -> Group:
-        """Read these members of a cohort."""
-        rows, stored, none = cohort.rows[members], cohort.store.manifest.subjects, np.full(len(members), -1)
-        digests = [[stored[row].scans[view].digest for view in study.stored_views] for row in rows]
-        blocks, subgroups = (none if own is None else own[members] for own in (cohort.blocks, cohort.subgroups))
-        secrets, families = [min(scan.digest for scan in stored[row].scans) for row in rows], cohort.families()[members]
-        edges = read_edges(cohort.store, rows, study, families)
-        return cls(
-            edges, cohort.labels[members], digests, secrets, blocks, subgroups, families, cohort.covariates()[members]
-        )
-
-    def shared_by(self, members: NDArray[np.bool_]) -> NDArray[np.intp]:
-        """Count, for all views' edges, the people among these members who have each."""
-        return np.concatenate([observers(edges[members], self.families[members]) for edges in self.edges])
 
 
 def finite_scores(logits: Tensor) -> NDArray[np.float32]:
@@ -76,43 +33,11 @@ def finite_scores(logits: Tensor) -> NDArray[np.float32]:
     return logits.cpu().numpy()
 
 
-class Learner:
-    """``everyone`` is scored, and ``trained`` are trained on. They are one object if they are the same subjects."""
+class Learner(JobInputs):
+    """Computes each job's updates and scores."""
 
     def __init__(self, site: str, study: Study, engine: Engine, split: Split, everyone: Group, trained: Group) -> None:
-        self.split, self.everyone, self.trained = split, everyone, trained
-        self._site, self._study, self._engine = site, study, engine
-        people = (len(np.unique(everyone.families[members])) for members in (everyone.labels, ~everyone.labels))
-        self._has_small_class = 0 < min(people) < study.min_group
-        # Scoring may use every covariate. Training uses those that single nobody out, which depends on the labels.
-        self._regressors = regressors(study, everyone.covariates)
-        self.adjusted = training_regressors(
-            study, trained.covariates, trained.families, (trained.labels, trained.blocks, trained.subgroups)
-        )
-        self.features = self.features_of(everyone.edges)
-        same = trained is everyone and np.array_equal(self._regressors, self.adjusted)
-        self.observed = self.features if same else without(connectivity(study, trained.edges), self.adjusted)
-        self.trained_features = self.observed
-        # A linear model's sums can span the connectomes, and zeros at a region would mark a subject in that span.
-        # Every linear study covers them, or the difference between two studies would be that subject.
-        if isinstance(study.model, LinearSettings) and any(np.isnan(edges).any() for edges in trained.edges):
-            # Without the site's secret scales, a sum of observed values less that span would be the cover itself.
-            cover = study.model.standardize and not study.features.pooled
-            self.trained_features = covered(self.observed, trained.digests) if cover else whole(self.observed)
-        scored = Scans(engine, study, everyone.edges, self.features, everyone.labels)
-        same = self.trained_features is self.features
-        self._scans = (
-            scored,
-            scored if same else Scans(engine, study, trained.edges, self.trained_features, trained.labels),
-        )
-        self._own_scalings: dict[tuple[str, bool], list[Scaling]] = {}
-        self._built: list[Subjects] = []
-        # Where every job reads the same features, they are built once.
-        if not (study.in_blocks or has_box_cox(study.model) or study.features.pooled):
-            model = self.model().model
-            subjects = self.scored(_FINAL, model).take(slice(None))
-            self._built = [subjects, subjects if same else self.training(_FINAL, model).take(slice(None))]
-            del self._scans
+        super().__init__(site, study, engine, split, everyone, trained)
         training = study.training
         stacks = self.model().model.stacks and not (training.local_epochs or study.features.pooled)
         batch = min(len(trained.labels), training.batch_size)
@@ -125,32 +50,6 @@ class Learner:
             proximal=training.proximal,
             bf16=engine.hardware.bf16,
         )
-
-    def model(self, weights: NDArray[np.float32] | None = None) -> FlatModel:
-        """Return the calling thread's copy of the model."""
-        return self._engine.model(weights, self._study)
-
-    def features_of(self, views: Edges) -> Edges:
-        """Return everyone's unscaled features for scoring, from their Fisher z or an altered copy of it."""
-        return without(connectivity(self._study, views), self._regressors)
-
-    def training(self, job: Job, model: Model) -> Subjects:
-        """Return whom a job trains on, with the labels that it sees."""
-        subjects = self.trainees(job, model, self.split.training(job, self.trained.blocks))
-        return replace(subjects, labels=self._shuffled_labels.to(subjects.labels)) if job.shuffled else subjects
-
-    def trainees(self, job: Job, model: Model, rows: NDArray[np.intp]) -> Subjects:
-        """Return these rows of ``trained``, as a job reads them in training."""
-        if self._built:
-            return self._built[1] if len(rows) == len(self._built[1]) else self._built[1].take(torch.from_numpy(rows))
-        return self._scans[1].subjects(model, self.scalings(job, model, training=True), rows)
-
-    def scored(self, job: Job, model: Model, part: int = 0, instead: Scans | None = None) -> Subjects:
-        """Return whom a job holds out, or their altered scans ``instead``, scaled as the true ones are."""
-        if self._built and not instead:
-            return self._built[0]
-        rows = self.split.held_out(job, self.everyone.blocks, part)
-        return (instead or self._scans[0]).subjects(model, self.scalings(job, model, training=False), rows)
 
     def train(self, request: Train, weights: NDArray[np.float32]) -> NDArray[np.float64]:
         """Return each job's part of a round."""
@@ -193,10 +92,7 @@ class Learner:
             if job.held_out == self._site or not len(chosen):
                 return np.zeros(moment_count(self._study.extras.parts))
             flat = self.model(weights[task[0]])
-            if self._built:
-                subjects = self._built[0].take(torch.from_numpy(chosen))
-            else:
-                subjects = self._scans[0].subjects(flat.model, self.scalings(job, flat.model, training=False), chosen)
+            subjects = self.scored_rows(job, flat.model, chosen)
             return class_moments(finite_scores(score_parts(flat, subjects)), everyone.labels[chosen])
 
         found = np.array(self._engine.run(moments, itertools.chain(*rows)))
@@ -209,27 +105,6 @@ class Learner:
             return np.zeros(self._study.extras.parts + 1)
         means = finite_scores(score_parts(flat, subjects)).mean(axis=1, dtype=np.float64)
         return np.asarray(np.append(means, 1) * len(self.everyone.labels))
-
-    def fit_terms(self, jobs: Sequence[Job]) -> NDArray[np.float64]:
-        """Return each job's terms over its training subjects, times the site's size. Call it on a worker."""
-        if not self._study.features.pooled:
-            return self._box_cox_terms(jobs)
-        reply = np.zeros((len(jobs), MOMENTS, sum(self._study.edges)))
-        for row in self._own(jobs):
-            # Exact means of different blocks would show their sizes, and so a small class's. It is never scored.
-            job = _FINAL if self._has_small_class else jobs[row]
-            if len(chosen := self.split.training(job, self.trained.blocks)):
-                reply[row] = np.concatenate([moment_terms(edges[chosen]) for edges in whole(self.observed)], axis=1)
-        return reply * len(self.everyone.labels)
-
-    def _box_cox_terms(self, jobs: Sequence[Job]) -> NDArray[np.float64]:
-        """Every feature weighs alike: its own count would say how many lack a region."""
-        reply = np.zeros((len(jobs), BOX_COX_TERMS, sum(self._study.regions)))
-        for row in self._own(jobs):
-            for block in np.unique(self.trained.blocks[self.split.training(jobs[row], self.trained.blocks)]).tolist():
-                reply[row] += self._block_terms[block]
-        counts = reply[:, :1]
-        return np.asarray(reply / np.where(counts > 0, counts, 1) * len(self.everyone.labels))
 
     def rank(self, jobs: Sequence[Job], weights: NDArray[np.float32]) -> NDArray[np.float64]:
         """Return each edge's importance to each job that trains here, times the site's size."""
@@ -250,10 +125,6 @@ class Learner:
         subjects = self.scored(job, flat.model, part)
         return finite_scores(score(flat, subjects)) if len(subjects) else np.empty(0, np.float32)
 
-    def _own(self, jobs: Sequence[Job]) -> list[int]:
-        """Return the rows of the jobs that train here. The others keep their zeros."""
-        return [row for row, job in enumerate(jobs) if job.uses(self._site)]
-
     def _stacks(self, jobs: Sequence[Job], rows: Sequence[int]) -> list[list[int]]:
         """Group the jobs that read the very same batches, if the model can run them at once."""
         size, alike = self._stack_size, defaultdict(list)
@@ -263,30 +134,12 @@ class Learner:
             alike[jobs[row].shuffled, self.split.training(jobs[row], self.trained.blocks).tobytes()].append(row)
         return [part.tolist() for own in alike.values() for part in np.array_split(own, -(-len(own) // size))]
 
-    def scalings(self, job: Job, model: Model, *, training: bool) -> list[Scaling]:
-        """Fit on the job's training part. Where it has none, the held-out subjects are scaled on their own.
-
-        Those who are not trained on stay out of the trainees' statistics, which would otherwise carry them. Unless
-        the study splits its sites to test them, inner folds share the whole site's.
-        """
-        if not self._study.model.standardize:
-            return []
-        split = self._study.in_blocks and bool(job.fold or job.inner)
-        rows = self.split.training(job if split else _FINAL, self.trained.blocks)
-        own = not (training or (split and len(rows)))
-        key = job.model_copy(update={"strength": 1.0}).name if split else "", own
-        if key not in self._own_scalings:
-            views = self.features if own else (edges[rows] for edges in self.trained_features)
-            self._own_scalings[key] = list(map(fit_scaling, views))
-        size = len(self.everyone.labels if own or self._has_small_class else rows)  # ComBat's result shows it.
-        return harmonized(self._study, model, self._own_scalings[key], size)
-
     def _linear_pass(self, jobs: Sequence[Job], weights: NDArray[np.float32]) -> Tensor:
         model, members = self.model().model, np.zeros((len(jobs), len(self.trained.labels)), bool)
         assert isinstance(model, Linear)
         for flags, job in zip(members, jobs, strict=True):
             flags[self.split.training(job, self.trained.blocks)] = True
-        subjects = self.training(jobs[0] if jobs[0].shuffled else _FINAL, model)
+        subjects = self.training(jobs[0] if jobs[0].shuffled else FINAL, model)
         if self._built:
             products = model.products(subjects.views)
         else:
@@ -297,20 +150,3 @@ class Learner:
         states, trains = (torch.from_numpy(array).to(subjects.labels.device) for array in (weights, members))
         sizes = [job.subjects / job.strength for job in jobs]
         return model.contributions(states, products, subjects.labels, trains, sizes)
-
-    @cached_property
-    def _block_terms(self) -> dict[int, NDArray[np.float64]]:
-        def terms(block: int) -> NDArray[np.float64]:
-            model, rows = self.model().model, torch.from_numpy(np.flatnonzero(self.trained.blocks == block))
-            assert isinstance(model, PaperMGIN)
-            views = [
-                torch.stack([model.terms(index, edges[batch]) for batch in rows.split(SCORING_BATCH)]).sum(dim=0)
-                for index, edges in enumerate(self._scans[1].edges)
-            ]
-            return torch.cat(views, dim=1).cpu().numpy()
-
-        return {block: terms(block) for block in np.unique(self.trained.blocks).tolist()}
-
-    @cached_property
-    def _shuffled_labels(self) -> Tensor:
-        return torch.from_numpy(shuffled_labels(self.trained.labels, self.trained.secrets, self._study.min_group))

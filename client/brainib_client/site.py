@@ -11,7 +11,8 @@ from brainib_client.engine import Engine
 from brainib_client.explainer import Explainer
 from brainib_client.folds import Split
 from brainib_client.gate import ReleaseGate, Roll, describe_cohort
-from brainib_client.learner import Group, Learner
+from brainib_client.group import Group
+from brainib_client.learner import Learner
 from brainib_client.masking import mask_sums
 from brainib_core.evaluation.counts import exact_tally, histogram, summable_tally
 from brainib_core.protocol import requests

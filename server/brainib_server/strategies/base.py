@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from brainib_core.protocol.study import Training
+from brainib_core.protocol.training import Training
 
 Vector = NDArray[np.float32]
 Memory = dict[str, NDArray[Any]]
