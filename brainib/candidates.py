@@ -110,8 +110,14 @@ def _points(model: dict[str, Any], grid: dict[str, list[Any]]) -> Iterator[tuple
     axes = {key: values for key, values in grid.items() if _takes(model["name"], key) and key not in own}
     for values in itertools.product(*axes.values()):
         settings = own | dict(zip(axes, values, strict=True))
-        shown = (f"{key}={'+'.join(map(str, v)) if isinstance(v, list) else v}" for key, v in settings.items())
+        shown = (f"{key}={_shown(key, value)}" for key, value in settings.items())
         yield " ".join([model["name"], *shown]), settings | {"name": model["name"]}
+
+
+def _shown(key: str, value: object) -> object:
+    if not isinstance(value, list):
+        return value
+    return "+".join(map(str, value)) or ("all" if key == "views" else "none")
 
 
 def _candidate(name: str, settings: dict[str, Any], shared: dict[str, Any], flags: dict[str, Any]) -> Candidate:

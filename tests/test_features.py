@@ -130,7 +130,7 @@ def test_regressing_motion_removes_a_signal_that_is_motion_alone(tmp_path):
     ("settings", "message"),
     [
         ({"features": {"regress": ["motion"]}}, "no column"),
-        ({"features": {"regress": ["height"]}}, "'age', 'sex' or 'motion'"),
+        ({"features": {"regress": ["height"]}}, "'age', 'sex' or 'motion', not 'height'"),
         ({"features": {"harmonize": "combat"}, "model": {"name": "brainib-paper"}}, "needs model.standardize"),
         ({"model": {"graph_weight": 0, "linear_readout": False}}, "graph_weight must be above 0"),
         ({"features": {"regress": "age"}, "evaluate": "kfold"}, "needs whole sites"),

@@ -27,7 +27,7 @@ _CLASSES = {
 _INNER_FOLDS = "Inner folds train for as many rounds before that, to choose its settings. "
 _FURTHER = {"baseline": "a linear baseline", "halves": "models of half the sites, also with shuffled labels"}
 _OPTIONAL = {
-    "folds": "With k-fold or a holdout, those scores and counts are sent for each fold, which can be one block.",
+    "folds": "With k-fold or a holdout, bins, counts and AUC are sent for each fold, which can be one block.",
     "fit": "For mgin-paper's Box-Cox transform, once for each model, masked: means of powers of each region's edges.",
     "subgroups": "For subgroups, once for each fold, masked: each subgroup's 4 counts and its AUC.",
     "masks": "For GNNExplainer, once, masked: the size and the summed masks of each class in each subgroup.",

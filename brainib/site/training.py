@@ -13,16 +13,20 @@ from brainib_core.protocol.requests import LOSSES, REPLY_DTYPE, Fit, Request, St
 from brainib_core.protocol.study import Study
 
 _MOMENTS = (
-    "masked, and zeros if this site's figures are withheld: each class's count, and the class difference and "
-    "covariance of the inner folds' scores. Such a sum may be of this site alone, whatever min_sites is."
+    "masked, and zeros if this site has one class or its figures are withheld: each class's count, and the class "
+    "difference and covariance of the inner folds' scores. Such a sum may be of this site alone, whatever "
+    "min_sites is."
 )
 _LEVELS = "for each model, masked: the mean of each part of its score."
-_POOLED = "masked: each edge's mean and variance. From these the coordinator can work out this site's own."
+_POOLED = (
+    "masked: each edge's mean and variance. From these the coordinator can work out this site's own, and those of "
+    "its blocks if it has any."
+)
 ANY_TRAINING = [
     "With inner folds, every round, masked: the same losses and updates for each of them.",
     f"With inner folds, up to 6 times, {_MOMENTS}",
     f"With inner folds, once {_LEVELS}",
-    f"With combat or pooled, once for each model, {_POOLED}",
+    f"With combat or pooled, once for each model and inner fold, {_POOLED}",
 ]
 
 
@@ -77,7 +81,8 @@ def training_lines(volumes: Volumes) -> list[str]:
             f"Once {_LEVELS}",
         ]
     if study.features.pooled:
-        lines.append(f"Once for each model ({decimal(volumes.moments())} in all), {_POOLED}")
+        models = "model and inner fold" if study.selection.enabled else "model"
+        lines.append(f"Once for each {models} ({decimal(volumes.moments())} in all), {_POOLED}")
     return lines
 
 
@@ -91,8 +96,8 @@ def on_blocks(proposal: Proposal) -> str:
     )
     if proposal.study.in_blocks:
         return (
-            f"The blocks last. {later} A fold can hold out several very small sites whole, and its sums then have "
-            "fewer sites than min_sites."
+            f"These blocks are permanent. {later} A fold can hold out several very small sites whole, and its sums "
+            "then have fewer sites than min_sites."
         )
     return (
         f"With fewer than {GROUPS} sites, the inner folds split this site's subjects into blocks. {later} To avoid "

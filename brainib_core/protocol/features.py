@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import field_validator
 
+from brainib_core.errors import listed
 from brainib_core.explain.plan import COVARIATES
 from brainib_core.protocol.strict import Strict
 
@@ -23,14 +24,18 @@ class Features(Strict):
     @field_validator("regress", mode="before")
     @classmethod
     def _in_one_order(cls, given: object) -> object:
-        """Take ``"age, sex"`` and ``["Sex", "age"]`` alike, and ``true`` for all."""
+        """Take ``"age, sex"`` and ``["Sex", "age"]`` alike, ``true`` for all, and ``"none"``."""
         if isinstance(given, bool):
             return COVARIATES * given
         names = given.split(",") if isinstance(given, str) else given
         if not isinstance(names, list | tuple):
             return given
         wanted = {str(name).strip().casefold() for name in names} - {""}
-        return (*(name for name in COVARIATES if name in wanted), *sorted(wanted - set(COVARIATES)))
+        if wanted == {"none"}:
+            return ()
+        if unknown := sorted(wanted - set(COVARIATES)):
+            raise ValueError(f"each name must be 'age', 'sex' or 'motion', not {listed(map(repr, unknown))}")
+        return tuple(name for name in COVARIATES if name in wanted)
 
     @property
     def pooled(self) -> bool:

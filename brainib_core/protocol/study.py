@@ -175,7 +175,8 @@ class Recipe(Strict):
         # Slopes from a whole site bias its folds' scores far below chance, and those from a few blocks would leak.
         if self.features.regress and self.in_blocks:
             raise ValueError(
-                f"features.regress needs whole sites held out, and evaluate is {self.evaluate}: use loso, or drop it"
+                f"features.regress needs whole sites held out, and evaluate is {self.evaluate}. Drop it, or with "
+                "two sites or more use loso"
             )
         if self.evaluate == "holdout" and self.folds.count < 3:
             raise ValueError("a holdout takes one fold to test and one to validate, so folds.count is 3 or more")

@@ -32,8 +32,8 @@ def on_features(study: Study) -> str:
     if features.regress:
         sentences.append(
             f"Each site regressed {in_words(features.regress)} out of each feature by least squares over its own "
-            "subjects, held-out ones included, without labels. It left in any covariate that would have singled out "
-            "a few subjects."
+            "subjects, held-out ones included, without labels. For training, it left in any covariate that would have "
+            "singled out a few subjects."
         )
     return " ".join([*sentences, *[_on_scaling(study)] * study.model.standardize])
 
