@@ -20,11 +20,12 @@ from brainib.references import reference_folds
 from brainib.region_tables import Paths, as_paths
 from brainib.reporting import finish, note_setting
 from brainib.results import Results
-from brainib_core.documents import read_stored, validate
+from brainib_core.documents import overlay, read_stored, validate
 from brainib_core.errors import BrainibError
 from brainib_core.evaluation.metrics import Metrics
 from brainib_core.files import safe_file_name, write_atomically
 from brainib_core.model_header import read_header
+from brainib_core.protocol.features import Features
 from brainib_core.protocol.study import Study
 from brainib_core.spreadsheets import write_csv
 from brainib_core.threads import steady_pool
@@ -120,7 +121,10 @@ def _simulate(
         raise BrainibError("Say where the data are, with --scans and --participants, or give --coordinator.")
     home, configuration = RunFolder(root), plan.candidates[0].configuration
     inputs = [*plan.scans, plan.participants, plan.path]
-    consortium = gather(plan.scans, plan.participants, root, configuration)
+    # The table is read once, so it must give the covariates that any of the models regresses out.
+    features = (Features.model_validate(one.configuration.recipe.get("features", {})) for one in plan.candidates)
+    needs = overlay(configuration.recipe, {"features": {"regress": [name for own in features for name in own.regress]}})
+    consortium = gather(plan.scans, plan.participants, root, configuration._replace(recipe=needs))
     studies = {one.name: _on_its_views(consortium.study, one) for one in plan.candidates}
     if home.results.exists():
         raise BrainibError(f"{root} holds a run of its own. Choose another --out folder.")

@@ -48,6 +48,13 @@ def test_models_share_their_splits_and_the_tests_are_nadeau_and_bengios(tmp_path
     )
 
 
+def test_a_later_model_regresses_and_selects_although_the_first_does_not(cohort, tmp_path):
+    table = {"models": ["linear", {"name": "linear", "regress": "age", "selection": True}], "references": False}
+    second = list(compare(tmp_path, cohort, table, selection=False).runs.values())[1]
+    alone = run(*cohort, tmp_path / "alone", regress="age", selection=True)
+    assert second.record.selection == alone.record.selection != []
+
+
 def test_the_references_are_scikit_learn_at_each_site_and_pooled(cohort, clean, tmp_path):
     folds = compare(tmp_path, cohort, {"models": ["linear", "svm"]}).folds.set_index(["model", "fold"]).auc
     sites = pooled_features(clean, "diagnosis", "patient")
