@@ -38,8 +38,8 @@ def reference_folds(
     Under leave-one-site-out a site has no model of its own, so "alone" is the mean of the other sites' models.
     """
     study = study.model_copy(update={"explain": study.explain.model_copy(update={"enabled": False})})
-    names = roll_of(study, cohorts).sites
-    jobs = [job for job in planned_jobs(study, "model", names, 1) if job.without in folds_of(federated)]
+    names, folds = roll_of(study, cohorts).sites, folds_of(federated)
+    jobs = [job for job in planned_jobs(study, "model", names, 1) if job.without in folds]
     choices = {choice.held_out: choice for choice in federated.selection}
     with Engine(study, hardware) as engine:
         sites = [site for site in open_sites(study, cohorts, engine) if site.name in names]
@@ -82,7 +82,7 @@ def _train(study: Study, engine: Engine, job: Job, choices: selection.Choices, l
     size = sum(len(learner.everyone.labels) for learner in learners)
     state, strategy = selection.start(study, job, choices), rounds.strategy_for(study)
     strength, stop = state.job.strength, selection.last_round(study, job, choices)
-    if rounds.needs_transforms(study):
+    if study.fits_transforms:
         rounds.set_transforms(state, study, np.sum([learner.fit_terms([job])[0] for learner in learners], axis=0))
     flat = engine.model(state.weights)
     subjects = _joined([learner.training(job, flat.model).take(slice(None)) for learner in learners], study.seed)

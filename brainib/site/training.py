@@ -38,7 +38,7 @@ class Volumes:
 
         self.study = study = proposal.study
         size = state_size(study.model, study.regions, study.extras)
-        self.weights = size - sum(study.extras.sizes().values())
+        self.weights = size - study.extras.size
         self._layouts, self._digest = Layouts(study, size), study.digest()
         self.stages = self._layouts.stages
         self.jobs = {stage: tuple(proposal.jobs(stage)) for stage in self.stages}

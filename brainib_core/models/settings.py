@@ -168,6 +168,11 @@ class Extras(NamedTuple):
     parts: int = 0
     edges: int = 0
 
+    @property
+    def size(self) -> int:
+        """The number of values that these add to a model's state."""
+        return sum(self.sizes().values())
+
     def sizes(self) -> dict[str, int]:
         """Return the length of each vector that these add to the end of a model's state."""
         sizes = {"gains": self.parts, "centres": self.parts, "prior": min(self.parts, 1)}

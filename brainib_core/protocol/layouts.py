@@ -83,7 +83,7 @@ class Layouts:
             case Fit():
                 return {"terms": (jobs, BOX_COX_TERMS, sum(study.regions) * has_box_cox(study.model))}
             case Train():
-                fitted = sum(self.stages[request.stage].extras.sizes().values())
+                fitted = self.stages[request.stage].extras.size
                 return {"jobs": (jobs, LOSSES + self.job_width(request) - fitted)}
             case Level():  # Last is the site's weight.
                 return {"levels": (jobs, study.extras.parts + 1)}

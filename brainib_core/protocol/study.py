@@ -18,6 +18,7 @@ from brainib_core.models.settings import (
     NetworkSettings,
     OwnSettings,
     PaperSettings,
+    has_box_cox,
     has_own_mask,
     part_names,
 )
@@ -191,6 +192,11 @@ class Recipe(Strict):
     def cross_validated(self) -> bool:
         """Whether every subject is held out once, and so can be explained by a model that never saw them."""
         return self.evaluate in ("loso", "kfold")
+
+    @property
+    def fits_transforms(self) -> bool:
+        """Whether each job fits a transform of its input before it trains."""
+        return has_box_cox(self.model) or self.features.pooled
 
     @property
     def uses_gnnexplainer(self) -> bool:

@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import ValidationError
 
 from brainib_client.cohort import Cohort
-from brainib_core.models.settings import has_box_cox
 from brainib_core.protocol import fixed_point
 from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.inner_folds import checked_rounds, validated_together
@@ -130,7 +129,7 @@ class ReleaseGate:
                 return [[]]
             case Pool(sites=sites) if sites == tuple(sorted(set(sites) & set(self._roster.sites))):
                 return [[]] if len(sites) >= max(study.min_group, self._roster.min_sites) else []
-            case Fit() if stage != "baseline" and (has_box_cox(study.model) or study.features.pooled):
+            case Fit() if stage != "baseline" and study.fits_transforms:
                 return in_chunks(jobs, study, size)
             case Train() if request.round <= self.layouts.stages[stage].training.rounds:
                 return in_chunks(jobs, study, size)

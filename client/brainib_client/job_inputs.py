@@ -19,7 +19,7 @@ from brainib_core.connectome.combat import MOMENTS, moment_terms
 from brainib_core.connectome.connectivity import Scaling, fit_scaling
 from brainib_core.models.base import Model
 from brainib_core.models.mgin import PaperMGIN
-from brainib_core.models.settings import BOX_COX_TERMS, LinearSettings, has_box_cox
+from brainib_core.models.settings import BOX_COX_TERMS, LinearSettings
 from brainib_core.protocol.requests import Job
 from brainib_core.protocol.study import Study
 from brainib_core.training.flat import FlatModel
@@ -60,7 +60,7 @@ class JobInputs:
         self._own_scalings: dict[tuple[str, bool], list[Scaling]] = {}
         self._built: list[Subjects] = []
         # Where every job reads the same features, they are built once.
-        if not (study.in_blocks or has_box_cox(study.model) or study.features.pooled):
+        if not (study.in_blocks or study.fits_transforms):
             model = self.model().model
             subjects = self.scored(FINAL, model).take(slice(None))
             self._built = [subjects, subjects if same else self.training(FINAL, model).take(slice(None))]
@@ -120,12 +120,12 @@ class JobInputs:
         """Return each job's terms over its training subjects, times the site's size. Call it on a worker."""
         if not self._study.features.pooled:
             return self._box_cox_terms(jobs)
-        reply = np.zeros((len(jobs), MOMENTS, sum(self._study.edges)))
+        reply, complete = np.zeros((len(jobs), MOMENTS, sum(self._study.edges))), whole(self.observed)
         for row in self._own(jobs):
             # Exact means of different blocks would show their sizes, and so a small class's. It is never scored.
             job = FINAL if self._has_small_class else jobs[row]
             if len(chosen := self.split.training(job, self.trained.blocks)):
-                reply[row] = np.concatenate([moment_terms(edges[chosen]) for edges in whole(self.observed)], axis=1)
+                reply[row] = np.concatenate([moment_terms(edges[chosen]) for edges in complete], axis=1)
         return reply * len(self.everyone.labels)
 
     def _box_cox_terms(self, jobs: Sequence[Job]) -> NDArray[np.float64]:

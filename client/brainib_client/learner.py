@@ -54,7 +54,7 @@ class Learner(JobInputs):
     def train(self, request: Train, weights: NDArray[np.float32]) -> NDArray[np.float64]:
         """Return each job's part of a round."""
         engine, jobs, rows = self._engine, request.jobs, self._own(request.jobs)
-        reply = np.zeros((len(weights), LOSSES + weights.shape[1] - sum(self._study.extras.sizes().values())))
+        reply = np.zeros((len(weights), LOSSES + weights.shape[1] - self._study.extras.size))
 
         def run_stack(rows: list[int]) -> None:
             job, flat = jobs[rows[0]], self.model(weights[rows[0]])
@@ -143,9 +143,11 @@ class Learner(JobInputs):
         if self._built:
             products = model.products(subjects.views)
         else:
-            scalings = [
-                self.scalings(job, self.model(own).model, training=True) for job, own in zip(jobs, weights, strict=True)
-            ]
+            scalings = []
+            for job, own in zip(jobs, weights, strict=True):
+                if self._study.features.pooled:  # Its moments lie among the job's weights.
+                    self.model(own)
+                scalings.append(self.scalings(job, model, training=True))
             products = self._scans[1].products(scalings)
         states, trains = (torch.from_numpy(array).to(subjects.labels.device) for array in (weights, members))
         sizes = [job.subjects / job.strength for job in jobs]

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from brainib_core.connectome.combat import pooled_moments
 from brainib_core.models.mgin import PaperMGIN
 from brainib_core.models.registry import build_model, initial_state
-from brainib_core.models.settings import has_box_cox
 from brainib_core.protocol.jobs import in_chunks
 from brainib_core.protocol.requests import LOSSES, WEIGHTS_DTYPE, Fit, Job, Losses, Stage, Train
 from brainib_core.protocol.study import Study
@@ -39,13 +38,8 @@ def start(study: Study, job: Job) -> JobState:
 def fitted(study: Study, weights: Vector) -> dict[str, Vector]:
     """Return windows on what is fitted before training, which lies at the end of a job's weights."""
     sizes = study.extras.sizes()
-    windows = np.split(weights[len(weights) - sum(sizes.values()) :], np.cumsum(list(sizes.values()), dtype=int))
+    windows = np.split(weights[len(weights) - study.extras.size :], np.cumsum(list(sizes.values()), dtype=int))
     return dict(zip(sizes, windows, strict=False))
-
-
-def needs_transforms(study: Study) -> bool:
-    """Say whether each job fits a transform of its input."""
-    return has_box_cox(study.model) or study.features.pooled
 
 
 def fit_transforms(federation: Federation, study: Study, roster: Roster, stage: Stage, states: list[JobState]) -> None:
@@ -91,7 +85,7 @@ def train(
     """Advance ``checkpoint`` round by round, until every job has converged or stopped, or the rounds run out."""
     settings = federation.layouts.stages[stage]
     strategy = strategy_for(settings)
-    if needs_transforms(settings) and not checkpoint.round:
+    if settings.fits_transforms and not checkpoint.round:
         fit_transforms(federation, settings, roster, stage, checkpoint.jobs)
     chunks = in_chunks(checkpoint.jobs, study, len(checkpoint.jobs[0].weights))
     for round_ in range(checkpoint.round + 1, settings.training.rounds + 1):
@@ -113,7 +107,7 @@ def train(
         request = Train(study=study.digest(), stage=stage, round=1, jobs=tuple(state.job for state in chunk))
         replies = len(roster) * max(len(state.losses) for state in chunk)
         federation.ledger.add(request, replies, federation.layouts.reply_length(request))
-        if needs_transforms(settings):
+        if settings.fits_transforms:
             fit = Fit(study=request.study, stage=stage, jobs=request.jobs)
             federation.ledger.add(fit, len(roster), federation.layouts.reply_length(fit))
 
