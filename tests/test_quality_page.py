@@ -43,7 +43,10 @@ def build(path, *edges, scan=lambda row: {}, atlas=None, **manifest):
         for row in range(len(edges[0]))
     ]
     fields = {"site": path.name, "views": views, "graphs": Graphs(), "subjects": subjects, "exclusions": []} | manifest
-    return Store.write(path, Manifest(**fields), [], list(zip(*edges, strict=True)))
+    with Store.writing(path, Manifest(**fields)) as append:
+        for own in zip(*edges, strict=True):
+            append([np.empty(0)] * len(own), own)
+    return Store(path)
 
 
 def written(folder, stores, cases=()):

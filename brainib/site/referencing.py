@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 
-import numpy as np
-
 from brainib.configuration import Reading
 from brainib.site.data import SiteData, read_data
 from brainib.site.listing import Listing, stored_coding
@@ -24,6 +22,7 @@ from brainib_client.layout import ViewFormat
 from brainib_client.new_scans import NewSubject, by_subject, model_views, read_subject, scan_views
 from brainib_client.reference import MIN_REFERENCE_SCANS, Reference, freeze, frozen
 from brainib_client.scoring import fit_reference
+from brainib_client.scratch import Scratch
 from brainib_client.store import region_digest
 from brainib_client.table import column_key
 from brainib_core.errors import BrainibError
@@ -97,7 +96,9 @@ def site_reference(
             return before
         if not coding:
             subjects, coding = listing.reference(subjects)
-        (fitted,) = engine.run(lambda members: fit_reference(study, members, coding, tokens | named), [subjects])
+        (fitted,) = engine.run(
+            lambda members: fit_reference(study, members, coding, tokens | named, Scratch(site.path)), [subjects]
+        )
         freeze(site, study, fitted)
         site.audit.add("referenced", group=len(subjects))
         return fitted
@@ -115,7 +116,7 @@ def _stored(site: SiteFolder, header: Header) -> tuple[list[NewSubject], bool, C
         cohorts = [one.members for one in Approvals(site).all() if one.summed and one.proposal.study == study]
         views = [store.connectivity(at) for at in study.stored_views]
         stored = [
-            NewSubject(subject, [np.array(edges[row]) for edges in views])
+            NewSubject(subject, [edges[row] for edges in views])
             for row, subject in enumerate(store.manifest.subjects)
             if not site.pseudonyms(subject) & forgotten
         ]

@@ -7,7 +7,7 @@ so a site does it alone, without labels, whether or not it was among those poole
 import numpy as np
 from numpy.typing import NDArray
 
-from brainib_core.connectome.connectivity import Scaling, fit_scaling
+from brainib_core.connectome.connectivity import EVERYONE, Rows, Scaling, fit_scaling, observers
 
 MOMENTS = 3
 """For each edge: a weight, and that times the site's mean and times its variance."""
@@ -15,13 +15,13 @@ MOMENTS = 3
 _ITERATIONS = 12
 
 
-def moment_terms(edges: NDArray[np.float32]) -> NDArray[np.float64]:
-    """Return a site's terms [MOMENTS, edges], at a weight of 1.
+def moment_terms(edges: NDArray[np.float32], members: Rows = EVERYONE) -> NDArray[np.float64]:
+    """Return the terms [MOMENTS, edges] of a site's ``members``, at a weight of 1.
 
-    An edge that anyone lacks adds nothing: its exact moments would show a linear model's cover for the gap.
+    An edge that anyone there lacks adds nothing: its exact moments would show a linear model's cover for the gap.
     """
-    own = fit_scaling(edges)
-    complete = np.isfinite(edges).all(axis=0) & np.isfinite(own.spread)
+    own = fit_scaling(edges, members)
+    complete = (observers(edges) == len(edges)) & np.isfinite(own.spread)
     return np.where(complete, [np.ones(len(complete)), own.mean, np.square(own.spread, dtype=np.float64)], 0.0)
 
 

@@ -7,6 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from brainib_core.connectome.slabs import by_columns, column_slabs
+
+Rows = NDArray[np.intp] | NDArray[np.bool_] | slice
+EVERYONE = slice(None)
+
 MAX_CORRELATION = 1 - 1e-7  # Two identical regions would otherwise give an infinite z.
 _FLAT_RANGE = 1e-10  # Relative to the region's own level, so units do not matter.
 
@@ -43,12 +48,20 @@ def fisher_z(series: NDArray[np.float64]) -> NDArray[np.float32]:
     return z
 
 
-def observers(edges: NDArray[np.float32], families: NDArray[np.intp] | None = None) -> NDArray[np.intp]:
-    """Count the people who have each edge. Rows with the same number in ``families`` count once."""
-    observed = np.isfinite(edges)
-    if families is not None and len(np.unique(families)) < len(families):
-        observed = np.array([observed[families == family].any(axis=0) for family in np.unique(families)])
-    return np.asarray(observed.sum(axis=0))
+def observers(
+    edges: NDArray[np.float32], families: NDArray[np.intp] | None = None, members: Rows = EVERYONE
+) -> NDArray[np.intp]:
+    """Count the people among ``members`` who have each edge. Rows with the same number in ``families`` count once."""
+    rows = np.arange(len(edges))[members]
+    kin = rows if families is None else families[members]
+    order = np.argsort(kin, kind="stable")
+    firsts = np.unique(kin[order], return_index=True)[1]
+
+    def count(slab: NDArray[np.float32]) -> NDArray[np.intp]:
+        observed = np.isfinite(slab[rows[order]])
+        return np.asarray((np.logical_or.reduceat(observed, firsts) if len(firsts) < len(rows) else observed).sum(0))
+
+    return by_columns(count, edges)
 
 
 def hide_rare_edges(edges: NDArray[np.float32], min_group: int, families: NDArray[np.intp] | None = None) -> None:
@@ -56,18 +69,21 @@ def hide_rare_edges(edges: NDArray[np.float32], min_group: int, families: NDArra
 
     Otherwise a difference between two sums over sites could isolate those subjects' values.
     """
-    edges[:, observers(edges, families) < min_group] = np.nan
+    if (rare := observers(edges, families) < min_group).any():
+        np.copyto(edges, np.nan, where=rare)
 
 
 def cover_gaps(edges: NDArray[np.float32], seeds: Sequence[int]) -> None:
     """Fill, in place, each subject's missing edges with draws like the other subjects' values, by their own seed."""
-    missing = np.isnan(edges)
-    gaps = missing & ~missing.all(axis=0)
-    columns = np.flatnonzero(gaps.any(axis=0))
-    means, spreads = np.nanmean(edges[:, columns], axis=0), np.nanstd(edges[:, columns], axis=0)
-    for row in np.flatnonzero(gaps.any(axis=1)).tolist():
-        own, draws = gaps[row, columns], np.random.default_rng(seeds[row]).normal(size=edges.shape[1:])
-        edges[row, columns[own]] = (means + spreads * draws[columns])[own]
+    seen = observers(edges)
+    if not len(columns := np.flatnonzero((seen > 0) & (seen < len(edges)))):
+        return
+    gappy = (edges[:, columns[slab]] for slab in column_slabs(len(edges), len(columns)))
+    means, spreads = np.concatenate([(np.nanmean(own, axis=0), np.nanstd(own, axis=0)) for own in gappy], axis=1)
+    for values, seed in zip(edges, seeds, strict=True):
+        if (own := np.isnan(values[columns])).any():
+            draws = np.random.default_rng(seed).normal(size=values.shape)
+            values[columns[own]] = (means + spreads * draws[columns])[own]
 
 
 class Scaling(NamedTuple):
@@ -83,12 +99,18 @@ class Scaling(NamedTuple):
         return values
 
 
-def fit_scaling(edges: NDArray[np.float32]) -> Scaling:
-    """Measure each edge over the subjects who have it."""
-    seen = np.maximum(np.isfinite(edges).sum(axis=0), 1)
-    mean = (np.nansum(edges, axis=0, dtype=np.float64) / seen).astype(np.float32)
-    spread = np.sqrt(np.nansum(np.square(edges - mean), axis=0, dtype=np.float64) / seen).astype(np.float32)
+def fit_scaling(edges: NDArray[np.float32], members: Rows = EVERYONE) -> Scaling:
+    """Measure each edge over the ``members`` who have it."""
+    mean, spread = by_columns(lambda slab: _mean_and_spread(slab[members]), edges)
     return Scaling(mean, np.where(spread > 1e-6, spread, np.float32(np.inf)))
+
+
+def _mean_and_spread(edges: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+    observed = np.isfinite(edges)
+    complete = observed.all()  # Most are, and nansum would copy them twice.
+    add, seen = np.sum if complete else np.nansum, np.maximum(len(edges) if complete else observed.sum(axis=0), 1)
+    mean = (add(edges, axis=0, dtype=np.float64) / seen).astype(np.float32)
+    return [mean, np.sqrt(add(np.square(edges - mean), axis=0, dtype=np.float64) / seen).astype(np.float32)]
 
 
 def standardize(edges: NDArray[np.float32]) -> NDArray[np.float32]:

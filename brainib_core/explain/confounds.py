@@ -1,10 +1,12 @@
 """What else could explain a result: how well age, sex and motion predict the label, and how much the sites differ."""
 
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
+from brainib_core.connectome.slabs import by_columns
 from brainib_core.explain.effects import usable_covariates
 from brainib_core.explain.plan import SITE_SHARES
 
@@ -49,16 +51,25 @@ def site_sums(
     measured: NDArray[np.float32], features: NDArray[np.float32], scores: NDArray[np.float32]
 ) -> dict[str, Values]:
     """Return a site's terms of an analysis of variance, as means. Only edges that all its subjects have count."""
-    complete = np.isfinite(measured).all(axis=0)
-    kinds = [np.where(complete, own, 0) for own in (measured, features, np.abs(features))] + [scores]
-    means = [own.mean(axis=0, dtype=np.float64) for own in kinds]
-    squares = [[np.square(own).mean() for own in means], [own.var(axis=0, dtype=np.float64).mean() for own in kinds]]
+    complete, *moments = by_columns(_edge_moments, measured, features)
+    kinds = [*itertools.batched(moments, 2, strict=True), _moments(scores)]
+    means = [mean for mean, _ in kinds]
     return {
-        "complete": complete.astype(np.float64),
+        "complete": complete,
         "site_means": np.array(means[:-1]),
         "site_score": means[-1],
-        "site_squares": np.array(squares),
+        "site_squares": np.array([[np.square(own).mean() for own in means], [own.mean() for _, own in kinds]]),
     }
+
+
+def _edge_moments(measured: NDArray[np.float32], features: NDArray[np.float32]) -> Values:
+    complete = np.isfinite(measured).all(axis=0)
+    kinds = (np.where(complete, own, 0) for own in (measured, features, np.abs(features)))
+    return np.array([complete, *itertools.chain(*map(_moments, kinds))])
+
+
+def _moments(values: NDArray[np.float32]) -> tuple[Values, Values]:
+    return values.mean(axis=0, dtype=np.float64), values.var(axis=0, dtype=np.float64)
 
 
 def site_shares(sums: Mapping[str, Values], subjects: int) -> dict[str, float | None]:

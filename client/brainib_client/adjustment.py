@@ -11,7 +11,9 @@ from brainib_client.covariates import Coding
 from brainib_client.exclusions import Unusable
 from brainib_client.inputs import Edges
 from brainib_client.reference import Adjustment
+from brainib_client.scratch import IN_MEMORY, Scratch
 from brainib_client.store import Subject
+from brainib_core.connectome.slabs import by_columns
 from brainib_core.errors import listed
 from brainib_core.explain.effects import centred_covariates, fit_covariates, usable_covariates
 from brainib_core.explain.plan import COVARIATES
@@ -55,24 +57,28 @@ def slopes(edges: NDArray[np.float32], columns: NDArray[np.float64]) -> NDArray[
     return np.asarray(np.einsum("ks,se->ke", np.linalg.pinv(columns, 1e-8), centred))
 
 
-def without(views: Edges, columns: NDArray[np.float64]) -> Edges:
+def without(views: Edges, columns: NDArray[np.float64], scratch: Scratch = IN_MEMORY) -> Edges:
     """Subtract what the covariates explain. Each edge keeps its mean."""
     if not columns.any():
         return views
-    return [_less(edges, columns, slopes(edges, columns)) for edges in views]
+    return [scratch.mapped_columns(lambda slab: _less(slab, columns, slopes(slab, columns)), edges) for edges in views]
 
 
 def fit_adjustment(views: Edges, subjects: Sequence[Subject], coding: Coding, min_group: int) -> Adjustment:
     """Fit what a study's scoring regresses out, in a form that serves other subjects too."""
     transform = fit_covariates(values := coding.values(subjects), min_group)
     columns = centred_covariates(values, transform)
-    return Adjustment(coding, transform, [slopes(edges, columns) for edges in views])
+    return Adjustment(coding, transform, [by_columns(lambda slab: slopes(slab, columns), edges) for edges in views])
 
 
-def adjusted(views: Edges, subjects: Sequence[Subject], adjustment: Adjustment) -> Edges:
+def adjusted(views: Edges, subjects: Sequence[Subject], adjustment: Adjustment, scratch: Scratch = IN_MEMORY) -> Edges:
     """Subtract what these subjects' covariates explain, by frozen slopes."""
     columns = centred_covariates(adjustment.coding.values(subjects), adjustment.transform)
-    return [_less(edges, columns, own) for edges, own in zip(views, adjustment.slopes, strict=True)]
+
+    def adjust(edges: NDArray[np.float32], own: NDArray[np.float64]) -> NDArray[np.float32]:
+        return scratch.by_rows(lambda slab: _less(edges[slab], columns[slab], own), *edges.shape)
+
+    return [adjust(edges, own) for edges, own in zip(views, adjustment.slopes, strict=True)]
 
 
 def substitutions(subject: Subject, adjustment: Adjustment) -> list[str]:

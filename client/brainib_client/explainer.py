@@ -1,9 +1,8 @@
 """A site's part of the explanations. Each reply is means over the site's subjects, times the site's size."""
 
-import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -13,7 +12,8 @@ from torch import Tensor
 from brainib_client.engine import Engine
 from brainib_client.inputs import Edges, Scans
 from brainib_client.learner import Learner, finite_scores
-from brainib_core.connectome.connectivity import fit_scaling, standardize
+from brainib_core.connectome.connectivity import EVERYONE, Rows, fit_scaling, observers, standardize
+from brainib_core.connectome.slabs import by_columns, row_slabs
 from brainib_core.explain import attribution
 from brainib_core.explain.confounds import covariate_sums, predictors, site_sums, slopes_without
 from brainib_core.explain.effects import effect_sums, usable_covariates
@@ -28,7 +28,7 @@ from brainib_core.protocol.requests import Job, Stage
 from brainib_core.protocol.study import Study
 from brainib_core.seeds import derive_seed
 from brainib_core.training.flat import FlatModel
-from brainib_core.training.local import SCORING_BATCH, score
+from brainib_core.training.local import SCORING_BATCH, Subjects, score
 
 Parts = Mapping[str, ArrayLike]
 Weights = NDArray[np.float32]
@@ -50,60 +50,67 @@ class Explainer:
         self._learner = learners["model"]
         self._withheld = np.isin(COVARIATES, withheld)
         self._group = self._learner.trained
+        self._scratch = self._group.scratch
         self._size = len(self._learner.everyone.labels)
 
     def survey(self, jobs: Sequence[Job], weights: Weights) -> Parts:
         """Return what needs no label."""
-        learner, edges = self._learner, np.concatenate(self._group.edges, axis=1)
+        learner, edges = self._learner, self._scratch.joined(self._group.edges)
 
-        def added(job: Job, model: Model, rows: NDArray[np.intp]) -> Tensor:
-            return attribution.contributions(model, learner.trainees(job, model, rows), self._study.edges)
+        def added(model: Model, batch: Subjects) -> Tensor:
+            return attribution.contributions(model, batch, self._study.edges)
 
-        untrained = attribution.importance(self._each_subject(jobs, weights, added, untrained=True))
+        def push(own: Tensor, features: NDArray[np.float32]) -> Tensor:
+            return attribution.push(own, torch.from_numpy(standardize(features)))
+
+        untrained = by_columns(attribution.importance, self._each_subject(jobs, weights, added, untrained=True))
         own = self._each_subject(jobs, weights, added)
-        # As the model reads them: signs from other values would show, beside the importance, what covers a gap.
-        standardized = torch.from_numpy(standardize(np.concatenate(learner.trained_features, axis=1)))
         parts: dict[str, NDArray[np.generic]] = {
-            "importance": attribution.importance(own).numpy(),
-            "push": attribution.push(own, standardized).numpy(),
-            "untrained": untrained.numpy(),
+            "importance": by_columns(attribution.importance, own),
+            # As the model reads them: signs from other values would show, beside the importance, what covers a gap.
+            "push": by_columns(push, own, self._scratch.joined(learner.trained_features)),
+            "untrained": untrained,
             "connectivity": fit_scaling(edges).mean,
-            "observed": np.isfinite(edges).any(axis=0),
+            "observed": observers(edges) > 0,
         }
+        del own
         if has_own_mask(self._study.model):
-            masks = self._each_subject(
-                jobs, weights, lambda job, model, rows: attribution.masks(model, learner.trainees(job, model, rows))
-            )
-            parts["mask"] = masks.mean(dim=0, dtype=torch.float64).numpy()
-        parts |= self._site_effects(jobs, weights)
+            parts["mask"] = _means(self._each_subject(jobs, weights, attribution.masks))
+        parts |= site_sums(edges, self._as_read(jobs, weights), self._scores(jobs, weights))
         return {name: means.astype(np.float64) * self._size for name, means in parts.items()}
 
-    def _site_effects(self, jobs: Sequence[Job], weights: Weights) -> dict[str, NDArray[np.float64]]:
-        learner = self._learner
+    def _as_read(self, jobs: Sequence[Job], weights: Weights) -> NDArray[np.float32]:
+        """Return the observed features, each subject's under the scaling of their own job."""
+        learner, found = self._learner, self._scratch.array(len(self._group.labels), sum(self._study.edges))
 
-        def read(job: Job, model: Model, rows: NDArray[np.intp]) -> Tensor:
-            views, scalings = [edges[rows] for edges in learner.observed], learner.scalings(job, model, training=True)
-            scaled = [scaling.apply(edges) for scaling, edges in zip(scalings, views, strict=False)] or views
-            return torch.from_numpy(np.concatenate(scaled, axis=1))
+        def read(job: Job, model: Model, rows: NDArray[np.intp]) -> None:
+            scalings = learner.scalings(job, model, training=True)
+            for slab in row_slabs(len(rows), found.shape[1]):
+                views = [edges[rows[slab]] for edges in learner.observed]
+                scaled = [scaling.apply(edges) for scaling, edges in zip(scalings, views, strict=False)] or views
+                found[rows[slab]] = np.concatenate(scaled, axis=1)
 
-        def scores(job: Job, model: Model, rows: NDArray[np.intp]) -> Tensor:
-            with torch.no_grad():
-                batches = learner.trainees(job, model, rows).batches(SCORING_BATCH)
-                return torch.cat([model(batch.views).logits for batch in batches])[:, None]
+        self._each_job(jobs, weights, read)
+        return found
 
-        features, own = self._each_subject(jobs, weights, read), self._each_subject(jobs, weights, scores, width=1)
-        return site_sums(np.concatenate(self._group.edges, axis=1), features.numpy(), finite_scores(own))
+    def _scores(self, jobs: Sequence[Job], weights: Weights) -> NDArray[np.float32]:
+        @torch.no_grad()
+        def scores(model: Model, batch: Subjects) -> Tensor:
+            logits: Tensor = model(batch.views).logits
+            return logits[:, None]
+
+        return finite_scores(self._each_subject(jobs, weights, scores, width=1))
 
     def compare(self, jobs: Sequence[Job], weights: Weights) -> Parts:
         """Return what is told by class. Both classes weigh as the whole site, so their sizes stay here."""
         labels, least = self._group.labels, self._study.min_group
-        edges = np.concatenate(self._group.edges, axis=1)
+        edges = self._scratch.joined(self._group.edges)
         # Where few of a class have an edge, that class's mean would be theirs.
         shown = np.all([self._group.shared_by(members) >= least for members in (~labels, labels)], axis=0)
         covariates = usable_covariates(self._group.covariates, least)
-        tensors = torch.from_numpy(edges), torch.from_numpy(labels), torch.from_numpy(covariates)
-        (effects,) = self._engine.run(lambda given: effect_sums(*given, least), [tensors])
-        effects *= torch.from_numpy(shown)
+        effect = partial(effect_sums, labels=torch.from_numpy(labels), covariates=torch.from_numpy(covariates))
+        (effects,) = self._engine.run(partial(by_columns, partial(effect, min_group=least)), [torch.from_numpy(edges)])
+        effects *= shown
         parts = {"effects": effects, "adjusted": np.append(covariates.any(axis=0), True) * bool(effects.any())}
         parts |= {"covariates": covariate_sums(self._predictors, labels), "predictors": self._predictors.any(axis=0)}
         if not has_own_mask(self._study.model):
@@ -111,21 +118,18 @@ class Explainer:
         scaling = fit_scaling(edges)
 
         def subgraphs(views: Edges, instead: Scans | None) -> Tensor:
-            def mask(job: Job, model: Model, rows: NDArray[np.intp]) -> Tensor:
-                return attribution.masks(model, self._learner.scored(job, model, instead=instead))
-
-            standardized = torch.from_numpy(scaling.apply(np.concatenate(views, axis=1)) * shown)
-            return attribution.subgraphs(self._each_subject(jobs, weights, mask), standardized)
-
-        def by_class(values: Tensor) -> Tensor:
-            means = [
-                values[torch.from_numpy(members)].mean(dim=0, dtype=torch.float64) for members in (~labels, labels)
-            ]
-            return torch.stack(means) * self._size
+            found, own = (
+                self._each_subject(jobs, weights, attribution.masks, scored=True, instead=instead),
+                self._scratch.joined(views),
+            )
+            for slab in row_slabs(*own.shape):
+                found[slab] = attribution.subgraphs(found[slab], torch.from_numpy(scaling.apply(own[slab]) * shown))
+            return found
 
         own, perturbed = subgraphs(self._group.edges, None), subgraphs(*self._perturbed())
-        found = {"subgraphs": own, "perturbed": perturbed, "topology": self._topology(own)}
-        return parts | {name: by_class(values) for name, values in found.items()}
+        found = {"subgraphs": own, "perturbed": perturbed, "topology": self._topology(own).flatten(1)}
+        by_class = {name: [_means(values, members) for members in (~labels, labels)] for name, values in found.items()}
+        return parts | {name: np.array(means) * self._size for name, means in by_class.items()}
 
     def probe(self, jobs: Sequence[Job], values: Weights) -> Parts:
         """Score the subjects under every condition. A job has weights, a ranking and the baseline's weights."""
@@ -146,7 +150,7 @@ class Explainer:
         covariates = self._predictors[rows]
         slopes = slopes_without(totals.reshape(COVARIATE_SUMS), self._predictors, self._group.labels, rows)
         (subjects,) = self._engine.run(
-            lambda own: learner.scored(job, learner.model(own).model).take(slice(None)), [weights]
+            lambda own: learner.built(learner.scored(job, learner.model(own).model)), [weights]
         )
 
         @torch.no_grad()
@@ -174,20 +178,44 @@ class Explainer:
         self,
         jobs: Sequence[Job],
         weights: Weights,
-        compute: Callable[[Job, Model, NDArray[np.intp]], Tensor],
+        compute: Callable[[Model, Subjects], Tensor],
         *,
         untrained: bool = False,
         width: int | None = None,
+        scored: bool = False,
+        instead: Scans | None = None,
     ) -> Tensor:
-        """Return [subjects, edges] in the group's order, each row from the job that explains that subject."""
-        shares = [self._learner.split.held_out(job, self._group.blocks) for job in jobs]
-        found = torch.empty(len(self._group.labels), width or sum(self._study.edges))
+        """Return [subjects, edges] in the group's order, each row from the job that explains that subject.
+
+        They are read as in training, or else as they are ``scored``, from their own scans or those ``instead``.
+        """
+        learner = self._learner
+        found = torch.from_numpy(self._scratch.array(len(self._group.labels), width or sum(self._study.edges)))
+
+        def run_job(job: Job, model: Model, rows: NDArray[np.intp]) -> None:
+            subjects = learner.scored(job, model, instead=instead) if scored else learner.trainees(job, model, rows)
+            for batch in subjects.batches(SCORING_BATCH):
+                own, rows = np.split(rows, [len(batch)])
+                found[own] = compute(model, batch).cpu()
+
+        self._each_job(jobs, weights, run_job, untrained=untrained)
+        return found
+
+    def _each_job(
+        self,
+        jobs: Sequence[Job],
+        weights: Weights,
+        task: Callable[[Job, Model, NDArray[np.intp]], None],
+        *,
+        untrained: bool = False,
+    ) -> None:
+        """Give a worker each job that explains anyone here, with its model and their rows."""
 
         def run_job(at: int) -> None:
-            found[shares[at]] = compute(jobs[at], self._model(weights[at], untrained=untrained).model, shares[at]).cpu()
+            if len(rows := self._learner.split.held_out(jobs[at], self._group.blocks)):
+                task(jobs[at], self._model(weights[at], untrained=untrained).model, rows)
 
-        self._engine.run(run_job, itertools.compress(itertools.count(), map(len, shares)))
-        return found
+        self._engine.run(run_job, range(len(jobs)))
 
     def _model(self, weights: Weights, *, untrained: bool) -> FlatModel:
         flat = self._learner.model(self._untrained if untrained else weights)
@@ -202,11 +230,13 @@ class Explainer:
         return initial_state(study.model, study.regions, derive_seed(study.seed, "untrained"), study.extras).numpy()
 
     def _perturbed(self) -> tuple[Edges, Scans]:
-        study, views = self._study, enumerate(self._group.edges)
-        edges = [with_added_edges(edges, added_edges(study, view), study.graphs.density) for view, edges in views]
+        study, edges = self._study, []
+        for view, own in enumerate(self._group.edges):
+            add = partial(with_added_edges, added=added_edges(study, view), density=study.graphs.density)
+            edges.append(self._scratch.mapped_rows(add, own))
 
         def scans(own: Edges) -> Scans:
-            return Scans(self._engine, study, own, self._learner.features_of(own), self._group.labels)
+            return Scans(self._engine, study, own, self._learner.features_of(own), self._group.labels, self._scratch)
 
         return edges, self._engine.run(scans, [edges])[0]
 
@@ -225,6 +255,12 @@ class Explainer:
         areas = [subgraphs.new_zeros((len(subgraphs), len(MEASURES), 0))]
         for edges, regions in zip(subgraphs.split(study.edges, dim=1), measured_regions(study.regions), strict=True):
             if regions:
-                batches = [(batch.to(device), regions) for batch in edges.split(graphs_at_once(regions))]
-                areas.append(torch.cat(self._engine.run(lambda batch: measure_areas(*batch), batches)).cpu())
+                batches = [(batch, regions) for batch in edges.split(graphs_at_once(regions))]
+                areas.append(
+                    torch.cat(self._engine.run(lambda one: measure_areas(one[0].to(device), one[1]), batches)).cpu()
+                )
         return torch.cat(areas, dim=-1)
+
+
+def _means(values: Tensor, members: Rows = EVERYONE) -> NDArray[np.float64]:
+    return by_columns(lambda slab: slab[members].mean(dim=0, dtype=torch.float64), values)

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from brainib_client.engine import Engine
-from brainib_client.store import Store
+from brainib_client.scratch import IN_MEMORY, Scratch
 from brainib_core.connectome.combat import combat
-from brainib_core.connectome.connectivity import Scaling, cover_gaps, hide_rare_edges
+from brainib_core.connectome.connectivity import Scaling, cover_gaps, observers
 from brainib_core.connectome.roots import matrix_roots
+from brainib_core.connectome.slabs import row_slabs
 from brainib_core.models.base import Model, View
 from brainib_core.models.linear import Products
 from brainib_core.protocol.study import Study
@@ -25,19 +26,19 @@ Edges = list[NDArray[np.float32]]
 """Fisher z as [subjects, edges] for each view, NaN where missing."""
 
 
-def read_edges(store: Store, rows: NDArray[np.intp], study: Study, families: NDArray[np.intp]) -> Edges:
-    """Copy these subjects' edges out of the store, less those that too few of them have."""
-    views = [store.connectivity(index)[rows] for index in study.stored_views]
-    for edges in views:
-        hide_rare_edges(edges, study.min_group, families)
-    return views
+def copy_rows(edges: NDArray[np.float32], rows: NDArray[np.intp], scratch: Scratch) -> NDArray[np.float32]:
+    """Copy these subjects' edges out of a store's."""
+    return scratch.by_rows(lambda slab: edges[rows[slab]], len(rows), edges.shape[1])
 
 
-def connectivity(study: Study, views: Edges) -> Edges:
+def connectivity(study: Study, views: Edges, scratch: Scratch = IN_MEMORY) -> Edges:
     """Return the kind of connectivity that the study's model reads. Call it on one of the engine's workers."""
     if study.features.connectivity == "fisher-z":
         return views
-    return [matrix_roots(edges, regions) for edges, regions in zip(views, study.regions, strict=True)]
+    return [
+        matrix_roots(edges, regions, scratch.array(*edges.shape))
+        for edges, regions in zip(views, study.regions, strict=True)
+    ]
 
 
 def harmonized(study: Study, model: Model, own: Sequence[Scaling], subjects: int) -> list[Scaling]:
@@ -57,34 +58,71 @@ def harmonized(study: Study, model: Model, own: Sequence[Scaling], subjects: int
     return [combat(ours, subjects, theirs) for ours, theirs in zip(own, pooled, strict=True)]
 
 
-def covered(views: Edges, digests: Sequence[Sequence[str]]) -> Edges:
+def covered(views: Edges, digests: Sequence[Sequence[str]], scratch: Scratch) -> Edges:
     """Fill the gaps with noise. It is seeded by each subject's scans, which nobody outside the site knows.
 
     It takes its level from the whole site, even under k-fold: two studies with different noise would differ by
     that subject alone.
     """
-    filled = [edges.copy() for edges in views]
+    filled = [scratch.mapped_rows(np.asarray, edges) for edges in views]
     for index, edges in enumerate(filled):
         cover_gaps(edges, [int(scans[index], 16) for scans in digests])
     return filled
 
 
-def whole(views: Edges) -> Edges:
+def whole(views: Edges, scratch: Scratch) -> Edges:
     """Mark an edge that anyone lacks as missing for everyone."""
-    return [np.where(np.isnan(edges).any(axis=0), np.float32(np.nan), edges) for edges in views]
+    return [
+        scratch.mapped_columns(lambda slab: np.where(np.isnan(slab).any(axis=0), np.float32(np.nan), slab), edges)
+        for edges in views
+    ]
+
+
+def has_gaps(edges: NDArray[np.float32] | Tensor) -> bool:
+    """Say whether any value is missing. NaN wins a maximum, which needs no copy."""
+    return bool(len(edges)) and math.isnan(edges.max())
+
+
+def built(subjects: Subjects, width: int, scratch: Scratch) -> Subjects:
+    """Return subjects of ``width`` edges with all their views built."""
+    first, *others = row_slabs(len(subjects), width)
+    start = subjects.take(first)
+    if not others:
+        return start
+    batches = itertools.chain([start], map(subjects.take, others))
+    parts = iter(scratch.stacked(len(subjects), ([*itertools.chain(*batch.views)] for batch in batches)))
+    return Subjects([tuple(itertools.islice(parts, len(view))) for view in start.views], subjects.labels)
+
+
+def subset(subjects: Subjects, rows: NDArray[np.intp], scratch: Scratch) -> Subjects:
+    """Return these rising ``rows`` of built subjects. Those of a large cohort are copied a batch at a time."""
+    if len(rows) == len(subjects):
+        return subjects
+    members = torch.from_numpy(rows).to(subjects.labels.device)
+    if not scratch.maps(sum(part.nbytes for view in subjects.views for part in view if part.is_cpu)):
+        return subjects.take(members)
+    return Subjects((), subjects.labels[members], lambda batch: subjects.take(members[batch]).views)
 
 
 class Scans:
     """A group's features and graphs on the device. They serve every job, however it scales them."""
 
-    def __init__(self, engine: Engine, study: Study, views: Edges, features: Edges, labels: NDArray[np.bool_]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        study: Study,
+        views: Edges,
+        features: Edges,
+        labels: NDArray[np.bool_],
+        scratch: Scratch = IN_MEMORY,
+    ) -> None:
         model, self._device = engine.model(study=study).model, engine.hardware.device
         self.edges = [self._on_device(edges) for edges in features]
         self.labels = self._on_device(labels).float()
-        self._graphs = [
-            tuple(tensor.to(self._device) for tensor in model.graph(edges, regions, study.graphs.density))
-            for edges, regions in zip(views, study.regions, strict=True)
-        ]
+        self._scratch, self._graphs = scratch, list[View]()
+        for edges, regions in zip(views, study.regions, strict=True):
+            graphs = (model.graph(edges[slab], regions, study.graphs.density) for slab in row_slabs(*edges.shape))
+            self._graphs.append(tuple(part.to(self._device) for part in scratch.stacked(len(edges), graphs)))
 
     def subjects(self, model: Model, scalings: Sequence[Scaling], rows: NDArray[np.intp] | None = None) -> Subjects:
         """Return everyone, or these ``rows``, as ``model`` reads them. Without ``scalings`` they stay unscaled."""
@@ -123,12 +161,15 @@ class Scans:
     @cached_property
     def _observed(self) -> list[Tensor]:
         """Linear models train on edges that everyone has or nobody does, so 0 can stand for the latter."""
-        return [edges.nan_to_num() if edges.isnan().any() else edges for edges in self.edges]
+        return [
+            torch.nan_to_num(edges, out=self._scratch.tensor(len(edges), edges)) if has_gaps(edges) else edges
+            for edges in self.edges
+        ]
 
     @cached_property
     def _present(self) -> list[Tensor]:
         """A pooled mean can exist for an edge that nobody here has."""
-        return [edges.isfinite().any(dim=0) for edges in self.edges]
+        return [self._on_device(observers(edges.cpu().numpy()) > 0) for edges in self.edges]
 
     def _on_device(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self._device)

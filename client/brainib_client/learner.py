@@ -13,6 +13,7 @@ from brainib_client.engine import Engine
 from brainib_client.folds import Split
 from brainib_client.group import Group
 from brainib_client.job_inputs import FINAL, JobInputs
+from brainib_core.connectome.slabs import by_columns
 from brainib_core.evaluation.calibration import class_moments, moment_count
 from brainib_core.explain.attribution import contributions, importance
 from brainib_core.models.linear import Linear
@@ -113,8 +114,8 @@ class Learner(JobInputs):
         def run_job(row: int) -> None:
             model = self.model(weights[row]).model
             if len(subjects := self.training(jobs[row], model)):
-                added = contributions(model, subjects, self._study.edges)
-                reply[row] = importance(added).cpu().numpy() * len(self.everyone.labels)
+                added = self.each_subject(subjects, lambda batch: contributions(model, batch, self._study.edges))
+                reply[row] = by_columns(lambda slab: importance(slab).cpu(), added) * len(self.everyone.labels)
 
         self._engine.run(run_job, self._own(jobs))
         return reply

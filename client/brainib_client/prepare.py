@@ -10,11 +10,13 @@ from brainib_client.participants import Participant
 from brainib_client.pieces import Prepared
 from brainib_client.reader import Reader
 from brainib_client.store import Manifest, Store, Subject
+from brainib_core.cores import core_count
 from brainib_core.errors import BrainibError
 from brainib_core.protocol.denoising import Preparation
 
 MEASURED_MOTION = "measured_mean_fd"
 """The column that the scans' own motion estimates add to the table."""
+_READ_AHEAD = 8  # Subjects a core. No more than these wait in memory for a slow one.
 
 
 def prepare_store(
@@ -51,26 +53,29 @@ def prepare_store(
         exclusions=[*left_out],
         region_names=[view_format.own_order for view_format in reader.formats],
     )
-    series, edges = [], []
-    for outcome in pool.map(prepare, participants):
-        if isinstance(outcome, Exclusion):
-            manifest.exclusions.append(outcome)
-        elif outcome:
-            manifest.subjects.append(outcome[0])
-            series.append([view.series for view in outcome[1]])
-            edges.append([view.edges for view in outcome[1]])
-        on_subject()
+    with Store.writing(path, manifest) as append:
+        for outcome in pool.map(prepare, participants, buffersize=_READ_AHEAD * core_count()):
+            if isinstance(outcome, Exclusion):
+                manifest.exclusions.append(outcome)
+            elif outcome:
+                manifest.subjects.append(outcome[0])
+                append([view.series for view in outcome[1]], [view.edges for view in outcome[1]])
+            on_subject()
+        _complete(manifest, reader, len(participants))
+    return Store(path)
+
+
+def _complete(manifest: Manifest, reader: Reader, participants: int) -> None:
     manifest.exclusions = [case._replace(detail=storable(case.detail)) for case in manifest.exclusions]
     wrong = [exclusion for exclusion in manifest.exclusions if exclusion.reason == WRONG_REGIONS]
     if len(wrong) > max(1, len(manifest.subjects)):
         raise BrainibError(
-            f"Site {manifest.site} does not use the study's regions in {len(wrong)} of {len(participants)} subjects. "
+            f"Site {manifest.site} does not use the study's regions in {len(wrong)} of {participants} subjects. "
             f"{wrong[0].detail}. Extract every site's time series with the same version of the same atlas."
         )
     if any(scan.preparation != Preparation.ELSEWHERE for subject in manifest.subjects for scan in subject.scans):
         manifest.denoising = reader.denoising
     add_measured_motion(manifest.subjects)
-    return Store.write(path, manifest, series, edges)
 
 
 def add_measured_motion(subjects: Sequence[Subject]) -> None:

@@ -13,6 +13,7 @@ from brainib_client.engine import Engine
 from brainib_client.inputs import Scans, connectivity, harmonized
 from brainib_client.new_scans import NewSubject
 from brainib_client.reference import Reference
+from brainib_client.scratch import Scratch
 from brainib_core.connectome.connectivity import fit_scaling, hide_rare_edges
 from brainib_core.explain import attribution
 from brainib_core.explain.gnnexplainer import edge_masks
@@ -30,15 +31,18 @@ class Scored(NamedTuple):
     contribution: NDArray[np.float32]
 
 
-def fit_reference(study: Study, members: Sequence[NewSubject], coding: Coding, pseudonyms: set[str]) -> Reference:
+def fit_reference(
+    study: Study, members: Sequence[NewSubject], coding: Coding, pseudonyms: set[str], scratch: Scratch
+) -> Reference:
     """Measure the edges as a study's scoring does. Call it on one of the engine's workers."""
-    views = [np.array([one.edges[at] for one in members]) for at in range(len(study.views))]
-    for edges in views:
+    views = [scratch.array(len(members), width) for width in study.edges]
+    for at, edges in enumerate(views):
+        np.stack([one.edges[at] for one in members], out=edges)
         hide_rare_edges(edges, study.min_group)
-    features, subjects, adjustment = connectivity(study, views), [one.subject for one in members], None
+    features, subjects, adjustment = connectivity(study, views, scratch), [one.subject for one in members], None
     if study.features.regress:
         adjustment = fit_adjustment(features, subjects, coding, study.min_group)
-        features = adjusted(features, subjects, adjustment)
+        features = adjusted(features, subjects, adjustment, scratch)
     return Reference(
         list(map(fit_scaling, features)), list(map(fit_scaling, views)), len(members), pseudonyms, adjustment
     )

@@ -6,9 +6,10 @@ The store knows no label, so one store serves any study of the same views. Its a
 import hashlib
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, BinaryIO, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from torch_geometric.data import Data
 
 MANIFEST = "store.json"
+_DTYPE = "<f4"
+
+Rows = NDArray[np.float32]
 
 
 class Quality(BaseModel):
@@ -115,24 +119,25 @@ class Store:
                 "and upgrade brainib-fed if a newer version wrote it."
             ) from error
 
-    @classmethod
-    def write(
-        cls,
-        path: Path,
-        manifest: Manifest,
-        series: Sequence[Sequence[NDArray[np.float32]]],
-        edges: Sequence[Sequence[NDArray[np.float32]]],
-    ) -> Self:
-        """Write each view's arrays, given subject by subject. The manifest goes last and completes it."""
+    @staticmethod
+    @contextmanager
+    def writing(path: Path, manifest: Manifest) -> Iterator[Callable[[Sequence[Rows], Sequence[Rows]], None]]:
+        """Yield the function that appends a subject's series and edges in each view.
+
+        The manifest is written last, as it then stands, and completes the store.
+        """
         path.mkdir(mode=0o700, exist_ok=True)
-        for index, view in enumerate(manifest.views):
-            width = edge_count(view.regions)
-            volumes = [np.empty((0, view.regions), np.float32), *(scans[index] for scans in series)]
-            _save(path / f"timeseries-{index}.npy", np.concatenate(volumes))
-            matrix = np.array([scans[index] for scans in edges], np.float32).reshape(-1, width)
-            _save(path / f"connectivity-{index}.npy", matrix)
+        widths = {f"timeseries-{at}.npy": view.regions for at, view in enumerate(manifest.views)}
+        widths |= {f"connectivity-{at}.npy": edge_count(view.regions) for at, view in enumerate(manifest.views)}
+        with ExitStack() as stack:
+            files = [stack.enter_context(_growing(path / name, width)) for name, width in widths.items()]
+
+            def append(series: Sequence[Rows], edges: Sequence[Rows]) -> None:
+                for file, rows in zip(files, (*series, *edges), strict=True):
+                    file.write(np.ascontiguousarray(rows, _DTYPE))
+
+            yield append
         write_atomically(path / MANIFEST, manifest.model_dump_json())
-        return cls(path)
 
     def connectivity(self, view: int = 0) -> NDArray[np.float32]:
         """Return Fisher z as [subjects, edges]: the upper triangle row by row, NaN where missing."""
@@ -177,6 +182,17 @@ class Store:
             raise BrainibError(f"{self.path / name} is damaged. Delete its folder and run again.") from error
 
 
-def _save(path: Path, array: NDArray[np.float32]) -> None:
-    with replacing(path) as partial:
-        np.save(partial, array)
+@contextmanager
+def _growing(path: Path, width: int) -> Iterator[BinaryIO]:
+    """Yield an npy file to append rows to. Its header has room for any number of them."""
+
+    def write_header(file: BinaryIO, rows: int) -> None:
+        np.lib.format.write_array_header_1_0(file, {"descr": _DTYPE, "fortran_order": False, "shape": (rows, width)})
+
+    with replacing(path) as partial, partial.open("wb") as file:
+        write_header(file, 0)
+        start = file.tell()
+        yield file
+        rows = (file.tell() - start) // (width * np.dtype(_DTYPE).itemsize)
+        file.seek(0)
+        write_header(file, rows)

@@ -89,5 +89,7 @@ def _rewrite(folder: SiteFolder, store: Store, rows: list[int], exclusions: list
     views = range(len(manifest.views))
     series, edges = [store.timeseries(view) for view in views], [store.connectivity(view) for view in views]
     with folder.new_store() as path:
-        by_subject = ([[view[row] for view in arrays] for row in rows] for arrays in (series, edges))
-        write_site_lists(Store.write(path, kept, *by_subject))
+        with Store.writing(path, kept) as append:
+            for row in rows:
+                append([view[row] for view in series], [view[row] for view in edges])
+        write_site_lists(Store(path))
