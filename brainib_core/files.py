@@ -1,5 +1,6 @@
 """Writing files so that a kill or a power cut never leaves half of one, and naming them safely."""
 
+import errno
 import hashlib
 import os
 import re
@@ -23,13 +24,22 @@ def is_present(path: Path) -> bool:
     return True
 
 
+def is_disk_full(error: BaseException) -> bool:
+    """Say whether a write failed for want of space or of quota."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a file to write, which then replaces ``path`` durably and in one step."""
     partial = path.with_name(f".partial-{path.name}")
-    yield partial
-    with partial.open("ab") as file:
-        os.fsync(file.fileno())
+    try:
+        yield partial
+        with partial.open("ab") as file:
+            os.fsync(file.fileno())
+    except OSError:
+        partial.unlink(missing_ok=True)  # Half a file would keep a full disk full.
+        raise
     partial.replace(path)
     sync_folder(path.parent)
 

@@ -25,6 +25,7 @@ class Code(IntEnum):
     COHORT_CHANGED = 1017
     AGAINST_POLICY = 1018
     TOO_LARGE = 1019
+    DISK_FULL = 1030
 
 
 _NEW_RUN = "Start a new run in another --out folder."
@@ -39,6 +40,7 @@ ADVICE = {
     Code.STOPPED: "it was stopped in mid-round. Run the same command to resume.",
     Code.NOT_APPROVED: "it has not approved this study. Its data manager runs `brainib site approve`.",
     Code.WITHDRAWN: "it has withdrawn its approval. It can approve again, or the study can go on without it.",
+    Code.DISK_FULL: "its disk is full. The study goes on by itself once its data manager has made room.",
     Code.ALTERED_STUDY: f"the study is not the one that it approved for this run. {_NEW_RUN}",
     Code.SWAPPED_KEY: f"a key in the roster is not the one that it knows. Check the enrolled cards. {_NEW_RUN}",
     Code.BAD_SIGNATURE: "the request is not signed by the coordinator in its kit. Send it a new kit.",

@@ -41,11 +41,11 @@ class AuditLog:
             now = datetime.now(UTC).isoformat(timespec="milliseconds")
             entry = {"version": _VERSION, "n": number + 1, "time": now, "event": event, **details, "previous": previous}
             line = _line(entry | {"signature": self._keys.signing_key.sign(_digest(entry)).hex()})
+            partial = self._head.with_suffix(".partial")  # First, so that a full disk leaves no entry behind an error.
+            partial.write_text(json.dumps([number + 1, _hash(line)]), encoding="ascii")
             log.write(line)
             log.flush()
             os.fsync(log.fileno())
-            partial = self._head.with_suffix(".partial")
-            partial.write_text(json.dumps([number + 1, _hash(line)]), encoding="ascii")
             partial.replace(self._head)
 
     def entries(self) -> Iterator[Entry]:
@@ -53,7 +53,9 @@ class AuditLog:
         head, number, previous = self._noted_head(), 0, ""
         with contextlib.suppress(FileNotFoundError), self.path.open("rb") as log:
             for line in log:
-                if not line.endswith(b"\n"):  # Being written, or cut by a kill: its reply was never sent.
+                if not line.endswith(
+                    b"\n"
+                ):  # Being written, or cut by a kill or a full disk: its reply was never sent.
                     break
                 number += 1
                 entry = self._verified(line, number, previous)

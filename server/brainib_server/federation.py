@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.001  # Grid.send_and_receive would sleep for 3 s between polls
 _RETRY_SECONDS = (0.25, 5.0)
 _MESSAGE_SECONDS = 365 * 86_400.0  # Flower drops a message after 12 hours, and a study waits for longer.
 _UNDELIVERED = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE, ErrorCode.NODE_UNAVAILABLE)
-_PASSING = (Code.NOT_APPROVED, Code.WITHDRAWN, Code.STOPPED)
+_PASSING = (Code.NOT_APPROVED, Code.WITHDRAWN, Code.STOPPED, Code.DISK_FULL)
 
 
 class Question(NamedTuple):

@@ -11,6 +11,8 @@ from brainib_core.protocol.fleet import HEARTBEAT_SECONDS
 from brainib_core.protocol.identity import Card
 from brainib_server.folder import CoordinatorFolder
 
+COMPUTING = "it is computing."
+
 
 class SiteProgress(BaseModel):
     """A site in the study. ``approved`` is None until it has answered; ``asked_at`` is set while it owes a reply."""
@@ -111,4 +113,4 @@ def _why(site: SiteStatus, refusal: Code | None, listening: bool) -> str:
         return "it has been removed. Enroll it again, or go on without it."
     if not site.connected:
         return "it is not connected. Its data manager runs `brainib site start`."
-    return ADVICE[refusal] if refusal in (Code.NOT_APPROVED, Code.WITHDRAWN) else "it is computing."
+    return ADVICE[refusal] if refusal in (Code.NOT_APPROVED, Code.WITHDRAWN, Code.DISK_FULL) else COMPUTING

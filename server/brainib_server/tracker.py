@@ -11,7 +11,7 @@ from brainib_core.protocol.proposal import Proposal, proposal_id
 from brainib_core.protocol.requests import Request, Train
 from brainib_server.federation import Observer
 from brainib_server.folder import CoordinatorFolder
-from brainib_server.status import Progress, SiteProgress, read_status
+from brainib_server.status import COMPUTING, Progress, SiteProgress, read_status
 
 _SAVE_SECONDS = 0.25
 _PATIENCE_SECONDS = 2.0
@@ -92,7 +92,7 @@ class Tracker(Observer):
         self._save()
         groups = defaultdict(list)
         for name, site in read_status(self._folder).sites.items():
-            if site.holding_up and (computing or not (site.connected and site.approved is not False)):
+            if site.holding_up and (computing or site.holding_up != COMPUTING):
                 groups[site.holding_up].append(name)
         return [
             f"Waiting for {'each of ' * (len(names) > 1)}{listed(names, 20)}: {why}" for why, names in groups.items()

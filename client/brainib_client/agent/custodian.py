@@ -3,13 +3,16 @@
 import hashlib
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 
+from brainib_client.agent.full_disk import FullDisk
 from brainib_client.agent.metrics import SiteMetrics
 from brainib_client.agent.session import Session, enforce
 from brainib_client.consent import rules
 from brainib_client.consent.approvals import Approvals, parse_proposal
 from brainib_client.folder import SiteFolder
 from brainib_core.documents import MAX_DOCUMENT_BYTES
+from brainib_core.files import is_disk_full
 from brainib_core.logs import log
 from brainib_core.protocol.codes import ADVICE, Code, Refusal
 from brainib_core.protocol.identity import is_signed
@@ -30,21 +33,29 @@ class Custodian:
         self._metrics = metrics
         self._coordinator = folder.kit().signing_key
         self._approvals = Approvals(folder)
+        self._full_disk = FullDisk(folder, metrics)
         self._session: Session | None = None
         self._refusal: dict[str, object] = {}
         self._refused_at, self._repeats = 0.0, 0
 
     def answer(self, record: Mapping[str, object]) -> dict[str, bytes]:
-        """Return the fields of a reply, or raise. Either way the audit log has it first."""
+        """Return the fields of a reply, or raise. Either way the audit log has it first, but for DISK_FULL."""
         about: dict[str, object] = {}
-        try:
-            return self._answer(record, about)
-        except Refusal as refusal:
-            self.note_refusal(refusal, about)
-            raise
-        except Exception:
-            self.note_refusal(Refusal(Code.SITE_FAILURE), about)
-            raise
+        with self._full_disk.as_refusal():
+            try:
+                return self._answer(record, about)
+            except Refusal as refusal:
+                self.note_refusal(refusal, about)
+                raise
+            except Exception as error:
+                if not is_disk_full(error):
+                    self.note_refusal(Refusal(Code.SITE_FAILURE), about)
+                raise
+
+    def turn_away(self, refusal: Refusal) -> None:
+        """Audit the refusal of a message that is no request, if the disk has room."""
+        with suppress(Refusal), self._full_disk.as_refusal():
+            self.note_refusal(refusal, {})
 
     def note_refusal(self, refusal: Refusal, about: Mapping[str, object]) -> None:
         """Audit a refusal. A coordinator that waits asks every few seconds, so repeats are counted instead."""
@@ -68,7 +79,9 @@ class Custodian:
     def close(self) -> None:
         """Stop the workers and complete the audit log."""
         self._unload()
-        self._note_repeats()
+        with suppress(Refusal), self._full_disk.as_refusal():
+            self._note_repeats()
+            self._full_disk.audit()
 
     def _answer(self, record: Mapping[str, object], about: dict[str, object]) -> dict[str, bytes]:
         proposal, text, payload = (record.get(field) for field in ("proposal", "request", "weights"))
@@ -103,13 +116,14 @@ class Custodian:
                 raise Refusal(Code.STOPPED, "The approval, the policy or the store changed during the round.")
             if not replayed:
                 session.mark_released(request)
-                session.replies.keep(place, digest, vector)
-            self._folder.audit.add(
-                "replay" if replayed else "release",
-                **about | {"bytes": len(vector), "digest": hashlib.sha256(vector).hexdigest()},
-                group=session.site.group_size(request),
-                masked=not isinstance(request, PerSite) and len(session.approval.proposal.roster) > 1,
-            )
+            with nullcontext() if replayed else session.replies.keeping(place, digest, vector):
+                self._full_disk.audit()
+                self._folder.audit.add(
+                    "replay" if replayed else "release",
+                    **about | {"bytes": len(vector), "digest": hashlib.sha256(vector).hexdigest()},
+                    group=session.site.group_size(request),
+                    masked=not isinstance(request, PerSite) and len(session.approval.proposal.roster) > 1,
+                )
         self._metrics.released(place, replayed)
         return {"vector": vector, "signature": self._folder.keys.signing_key.sign(reply_digest(digest, vector))}
 
@@ -122,8 +136,7 @@ class Custodian:
             approval = self._approvals.get(study_id)
             if not approval or approval.coordinator != self._coordinator:
                 enforce(rules.roster_objection(proposal, folder.keys.card, self._approvals.all()))
-                if self._approvals.offer(text):
-                    folder.audit.add("offered", study=study_id)
+                self._approvals.offer(text)
                 enforce(rules.model_objection(proposal.study))
                 enforce(rules.data_objection(proposal.study, folder.store().manifest) if folder.has_store() else None)
                 raise Refusal(Code.NOT_APPROVED, f"Study {study_id} awaits a decision. Run `brainib site approve`.")

@@ -1,9 +1,11 @@
 """The replies that a site has given in one run. Each place in the run is answered once."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from brainib_core.files import is_present, sync_folder, write_atomically
+from brainib_core.files import is_present, replacing, sync_folder, write_atomically
 from brainib_core.protocol.codes import Code, Refusal
 
 _MAGIC = b"brainib-reply-1\n"
@@ -43,9 +45,15 @@ class Replies:
             raise Refusal(Code.ROUND_OVER)
         return None
 
-    def keep(self, place: Place, request: bytes, vector: bytes) -> None:
-        """Make a reply durable, and drop those of rounds that nobody can need again."""
-        write_atomically(self._path / str(place), _MAGIC + request + vector)
+    @contextmanager
+    def keeping(self, place: Place, request: bytes, vector: bytes) -> Iterator[None]:
+        """Write a reply, which counts as given once the block has audited it. Drop those that nobody can need again.
+
+        So a full disk neither leaves a reply to be replayed without its release in the log, nor logs one in vain.
+        """
+        with replacing(self._path / str(place)) as partial:
+            partial.write_bytes(_MAGIC + request + vector)
+            yield
         for file, round_ in self._rounds(place.kind).items():
             if round_ <= place.round - _KEPT_ROUNDS:
                 file.unlink()

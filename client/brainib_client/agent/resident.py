@@ -70,7 +70,7 @@ class _Agent:
                     pause, said = _RETRY_SECONDS[0], ""
                     continue
                 except Refusal as refusal:
-                    self._custodian.note_refusal(refusal, {})
+                    self._custodian.turn_away(refusal)
                 except LinkDown as problem:
                     if isinstance(problem, Untrusted) and not self._ever_connected:
                         raise
@@ -98,7 +98,7 @@ class _Agent:
     def _reply(self, message: Message, node: int) -> Message:
         if message.metadata.message_type == MESSAGE_TYPE and message.has_content():
             return self._app(message, Context(message.metadata.run_id, node, {}, RecordDict(), {}))
-        self._custodian.note_refusal(Refusal(Code.MALFORMED_REQUEST), {})
+        self._custodian.turn_away(Refusal(Code.MALFORMED_REQUEST))
         return Message(Error(int(Code.MALFORMED_REQUEST), Code.MALFORMED_REQUEST.name), reply_to=message)
 
     def _beat(self) -> None:

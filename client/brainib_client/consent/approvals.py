@@ -14,7 +14,7 @@ from brainib_client.consent.members import Members
 from brainib_client.folder import SiteFolder
 from brainib_core.documents import read_stored
 from brainib_core.errors import BrainibError
-from brainib_core.files import is_present, sync_folder, write_atomically
+from brainib_core.files import is_present, replacing, sync_folder, write_atomically
 from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.proposal import SOFTWARE, Proposal, proposal_id
 
@@ -109,14 +109,15 @@ class Approvals:
             paths = sorted(self._folder.offers.glob("[0-9a-f]*.json"), key=lambda path: -path.stat().st_mtime_ns)
             return {path.stem: path.read_bytes().decode() for path in paths}
 
-    def offer(self, text: str) -> bool:
-        """Keep a proposal for ``site approve``, and say whether it is new."""
+    def offer(self, text: str) -> None:
+        """Keep a proposal for ``site approve``, and audit it if it is new."""
         path = self._folder.offers / f"{proposal_id(text)}.json"
         with self._folder.lock:
             if path.exists():
-                return False
+                return
             self._folder.offers.mkdir(exist_ok=True)
-            write_atomically(path, text)
+            with replacing(path) as partial:
+                partial.write_bytes(text.encode())
+                self._folder.audit.add("offered", study=path.stem)
             for stale in list(self.offers())[MAX_OFFERS:]:
                 path.with_stem(stale).unlink()
-        return True
