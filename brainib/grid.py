@@ -17,27 +17,19 @@ from brainib_server.grid import PollingGrid
 _RUN_ID = 1
 
 
-class LocalGrid(PollingGrid):
-    """Flower's simulation without Ray's start-up and serialisation.
+def enter_run() -> None:
+    """Let this process create the messages of a simulation."""
+    TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = _RUN_ID, 1, SUPERLINK_NODE_ID
 
-    ``parallel`` sites are at work at once. Their threads only hand jobs to the sites' engine, so with more
-    of them than it has workers the cores stay busy while one site finishes.
-    """
 
-    def __init__(self, apps: Mapping[str, ClientApp], parallel: int) -> None:
-        TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = _RUN_ID, 1, SUPERLINK_NODE_ID
+class SimulatedGrid(PollingGrid):
+    """One node for each named site, with no SuperLink."""
+
+    def __init__(self, sites: Iterable[str]) -> None:
+        enter_run()
         self._run = Run.create_empty(_RUN_ID)
-        self._names = dict(enumerate(apps, start=SUPERLINK_NODE_ID + 1))
-        self._nodes = {node: (apps[name], self.context(node)) for node, name in self._names.items()}
-        self._pool = ThreadPoolExecutor(parallel, "brainib-site")
-        self._pending: dict[str, Future[Message]] = {}
+        self._names = dict(enumerate(sites, start=SUPERLINK_NODE_ID + 1))
         self._message_ids = map(str, itertools.count(1))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
 
     @property
     def run(self) -> Run:
@@ -46,11 +38,35 @@ class LocalGrid(PollingGrid):
     def get_nodes(self) -> Iterable[NodeInfo]:
         return [NodeInfo(node_id=node, name=name) for node, name in self._names.items()]
 
+    def _identify(self, message: Message) -> str:
+        # Flower has no setter for this; its own grids do the same.
+        message.metadata.__dict__["_message_id"] = message_id = next(self._message_ids)
+        return message_id
+
+
+class LocalGrid(SimulatedGrid):
+    """Flower's simulation without Ray's start-up and serialisation.
+
+    ``parallel`` sites are at work at once. Their threads only hand jobs to the sites' engine, so with more
+    of them than it has workers the cores stay busy while one site finishes.
+    """
+
+    def __init__(self, apps: Mapping[str, ClientApp], parallel: int) -> None:
+        super().__init__(apps)
+        self._nodes = {node: (apps[name], self.context(node)) for node, name in self._names.items()}
+        self._pool = ThreadPoolExecutor(parallel, "brainib-site")
+        self._pending: dict[str, Future[Message]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         pushed = []
         for message in messages:
-            # Flower has no setter for this; its own grids do the same.
-            message.metadata.__dict__["_message_id"] = message_id = next(self._message_ids)
+            message_id = self._identify(message)
             app, context = self._nodes[message.metadata.dst_node_id]
             self._pending[message_id] = self._pool.submit(app, message, context)
             pushed.append(message_id)

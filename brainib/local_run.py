@@ -2,15 +2,18 @@
 
 import hashlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+from flwr.clientapp import ClientApp
+
 from brainib.consortium import Consortium
 from brainib.display import Display
-from brainib.grid import LocalGrid
+from brainib.grid import LocalGrid, SimulatedGrid
 from brainib.site_folders import list_exclusions, prepare_sites
 from brainib_client.app import create_client_app
 from brainib_client.blocks import divided
@@ -26,6 +29,8 @@ from brainib_core.seeds import derive_seed
 from brainib_core.training.hardware import Hardware
 from brainib_server.app import create_server_app
 from brainib_server.run_folder import RunFolder
+
+Backend = Callable[[Study, Mapping[str, Cohort], Hardware], AbstractContextManager[SimulatedGrid]]
 
 
 def identity_of(settings: str, data: str, hardware: Hardware) -> dict[str, str]:
@@ -73,10 +78,30 @@ def divided_for(study: Study, cohorts: Mapping[str, Cohort]) -> dict[str, Cohort
     }
 
 
-def open_sites(study: Study, cohorts: Mapping[str, Cohort], engine: Engine) -> list[Site]:
-    """Load every site's graphs."""
-    roll = roll_of(study, cohorts)
+def open_sites(study: Study, cohorts: Mapping[str, Cohort], engine: Engine, roll: Roll | None = None) -> list[Site]:
+    """Load these sites' graphs. The ``roll`` is needed if the study has other sites too."""
+    roll = roll or roll_of(study, cohorts)
     return engine.run(lambda name: Site(name, cohorts[name], study, engine, roll), cohorts)
+
+
+def client_apps(
+    study: Study, cohorts: Mapping[str, Cohort], engine: Engine, roll: Roll | None = None
+) -> dict[str, ClientApp]:
+    """Open the sites, and return the app of each."""
+    return {
+        site.name: create_client_app(site.answer, cohorts[site.name].store.path / "errors.log")
+        for site in open_sites(study, cohorts, engine, roll)
+    }
+
+
+@contextmanager
+def in_process(study: Study, cohorts: Mapping[str, Cohort], hardware: Hardware) -> Iterator[SimulatedGrid]:
+    """Run every site in this process."""
+    with (
+        Engine(study, hardware) as engine,
+        LocalGrid(client_apps(study, cohorts, engine), hardware.workers + 1) as grid,
+    ):
+        yield grid
 
 
 def federate(
@@ -86,19 +111,15 @@ def federate(
     hardware: Hardware,
     display: Display,
     started: float,
+    backend: Backend = in_process,
 ) -> None:
-    """Run the coordinator's app and each site's on a local grid."""
+    """Run the coordinator's app here, and each site's on the backend."""
     display.say(
         f"Training {study.model.name} with {study.training.strategy} ({hardware}, workers: {hardware.workers})."
     )
     resuming = folder.has_checkpoint()
-    with Engine(study, hardware) as engine, display.rounds(study, resuming=resuming) as on_round:
-        apps = {
-            site.name: create_client_app(site.answer, cohorts[site.name].store.path / "errors.log")
-            for site in open_sites(study, cohorts, engine)
-        }
-        with LocalGrid(apps, hardware.workers + 1) as grid:
-            create_server_app(study, folder, on_round, display.say, started)(grid, grid.context())
+    with backend(study, cohorts, hardware) as grid, display.rounds(study, resuming=resuming) as on_round:
+        create_server_app(study, folder, on_round, display.say, started)(grid, grid.context())
 
 
 def _require_both_classes(study: Study, cohorts: Mapping[str, Cohort]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from brainib.backends import BackendName, choose_backend
 from brainib.configuration import configure, study_flags, study_toml
 from brainib.consortium import gather
 from brainib.display import Display
@@ -58,6 +59,8 @@ def simulate(
     workers: int | None = None,
     device: DeviceChoice = "auto",
     precision: PrecisionChoice = "auto",
+    backend: BackendName = "local",
+    ray_address: str | None = None,
     overwrite: bool = False,
     quiet: bool = False,
 ) -> Results:
@@ -124,6 +127,10 @@ def simulate(
         How many jobs run at once; by default one a core. The result does not depend on it.
     device, precision
         By default CUDA when present, and bf16 where the hardware has it.
+    backend
+        ``"ray"`` runs the sites in Flower's Ray actors, with the same results. It needs the extra ``ray``.
+    ray_address
+        An existing Ray cluster, as ``"HOST:PORT"`` or ``"auto"``. By default ``RAY_ADDRESS``, or else a local one.
     overwrite
         Replace the run that ``out`` holds.
     quiet
@@ -149,6 +156,7 @@ def simulate(
     flags["data"] |= {"files": files or None, "tasks": tasks, "raw": raw, "repetition_time": repetition_time}
     configuration = configure(Path(study) if study else None, flags)
     hardware = choose_hardware(device, precision, workers)
+    sites = choose_backend(backend, ray_address, workers, display.say)
     folders = as_paths(scans)
     consortium = gather(folders, Path(participants), folder.path, configuration, as_paths(region_table))
     regions = view_regions(consortium.study, region_table, consortium.regions(consortium.study))
@@ -163,7 +171,7 @@ def simulate(
                 write_atomically(folder.study, settings)
                 cohorts, reasons = prepare_cohorts(consortium, folder.sites, pool, display)
                 note_setting(folder, consortium.study, regions, reasons)
-                federate(consortium.study, cohorts, folder, hardware, display, started)
+                federate(consortium.study, cohorts, folder, hardware, display, started, sites)
             finish(folder, region_table)
     results = Results(folder.path)
     display.results(consortium.study, results.record, folder.path)

@@ -20,6 +20,7 @@ SLOW_FIXTURES = ("demo", "network")
 FIRST_GROUPS = (
     *SLOW_FIXTURES,
     "test_images",
+    "test_ray",
     "test_abide",
     "test_explanations",
     "test_mgin",

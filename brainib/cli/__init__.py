@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 import brainib
 from brainib.cli import coordinator, shared, site
-from brainib.cli.shared import DATA, Out, Overwrite, Quiet, option, plain_errors
+from brainib.cli.shared import DATA, MACHINE, Out, Overwrite, Quiet, option, plain_errors
 
 app = typer.Typer(
     add_completion=False,
@@ -96,6 +96,12 @@ def simulate(
     workers: shared.Workers = None,
     device: shared.Device = "auto",
     precision: shared.Precision = "auto",
+    backend: Annotated[
+        Literal["local", "ray"], option("Run the sites in this process (default) or on Ray.", MACHINE)
+    ] = "local",
+    ray_address: Annotated[
+        str | None, option("An existing Ray cluster (default: RAY_ADDRESS, or a new local one).", MACHINE, "HOST:PORT")
+    ] = None,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
 ) -> None:
