@@ -11,6 +11,7 @@ import pandas as pd
 from scipy.stats import bootstrap
 
 import brainib
+from devices import add_device
 
 DEVELOPMENT = ["CALTECH", "KKI", "NYU", "OLIN", "PITT", "SBL", "TRINITY", "UM"]
 
@@ -26,12 +27,13 @@ def main() -> None:
     parser.add_argument("scans", type=Path, nargs="+")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, default=3)
+    add_device(parser)
     options = parser.parse_args()
 
     def run(model: str, seed: int) -> brainib.Results:
         out = options.out / f"{model}-{seed}"
         settings = {"preset": "abide", "model": model, "seed": seed, "explain": False, "quiet": True}
-        results = brainib.simulate(options.scans, options.table, out, **settings)  # type: ignore[arg-type]
+        results = brainib.simulate(options.scans, options.table, out, device=options.device, **settings)  # type: ignore[arg-type]
         figures = ", ".join(f"{name} {results.overall[name]:.3f}" for name in ("auc", "within_site_auc", "accuracy"))
         print(f"{model}, seed {seed}: {figures}, {results.record.seconds:.0f} s", flush=True)
         return results

@@ -12,7 +12,9 @@ from brainib_core.explain.gnnexplainer import learn_masks, subjects_at_once
 from brainib_core.models.registry import build_model
 from brainib_core.models.settings import SETTINGS
 from brainib_core.protocol.study import TABLE_6, GNNExplainer
+from brainib_core.training.hardware import choose_hardware
 from brainib_core.training.local import Subjects
+from devices import add_device
 from mgin_message_passing import MessagePassingMGIN, as_graph, explain
 
 
@@ -25,7 +27,7 @@ def timed(action, *arguments):
 
 def measure(name, options):
     device, regions, settings = (
-        torch.device(options.device),
+        choose_hardware(options.device).device,
         options.regions,
         GNNExplainer(epochs=options.epochs, **TABLE_6 if name == "mgin-paper" else {}),
     )
@@ -63,7 +65,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--regions", type=int, default=264)
     parser.add_argument("--epochs", type=int, default=20, help="Every epoch costs the same, so 150 are not needed.")
-    parser.add_argument("--device", default="cpu")
+    add_device(parser)
     options = parser.parse_args()
     torch.set_num_threads(1)
     print(f"ratio={min(measure(name, options) for name in ('mgin', 'mgin-paper')):.1f}")

@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from devices import add_device
+
 
 def pooled(scans: Path, table: Path) -> None:
     import numpy as np
@@ -36,6 +38,7 @@ def main() -> None:
     parser.add_argument("scans", type=Path)
     parser.add_argument("participants", type=Path)
     parser.add_argument("--pooled-only", action="store_true", help=argparse.SUPPRESS)
+    add_device(parser)
     options = parser.parse_args()
     if options.pooled_only:
         return pooled(options.scans, options.participants)
@@ -52,6 +55,8 @@ def main() -> None:
             "linear",
             "--no-explain",
             "--quiet",
+            "--device",
+            options.device,
             "--out",
             out,
         ]

@@ -18,6 +18,7 @@ from brainib_core.models.settings import PaperSettings
 from brainib_core.training.flat import FlatModel
 from brainib_core.training.hardware import choose_hardware
 from brainib_core.training.local import Subjects, batch_gradient, local_optimizer
+from devices import add_device
 from message_passing import MessagePassingBrainIB, as_batch
 
 
@@ -26,7 +27,7 @@ def main() -> None:
     parser.add_argument("--graphs", type=int, default=32)
     parser.add_argument("--regions", type=int, default=116)
     parser.add_argument("--repeats", type=int, default=15)
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    add_device(parser)
     options = parser.parse_args()
     hardware, settings = choose_hardware(options.device), PaperSettings()
     device = hardware.device

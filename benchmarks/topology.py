@@ -12,6 +12,8 @@ from brainib_core.connectome.connectivity import fisher_z
 from brainib_core.connectome.graphs import strongest_edges, to_square
 from brainib_core.explain.plan import DENSITIES
 from brainib_core.explain.topology import graphs_at_once, measure_areas
+from brainib_core.training.hardware import choose_hardware
+from devices import add_device
 
 
 def networkx_measures(adjacency):
@@ -41,12 +43,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--regions", type=int, default=116)
     parser.add_argument("--subjects", type=int, default=18)
-    parser.add_argument("--device", default="cpu")
+    add_device(parser)
     options = parser.parse_args()
     torch.set_num_threads(1)
     cohort = SyntheticCohort(sites=(options.subjects,), regions=options.regions)
     weights = np.abs([fisher_z(series) for *_, series in cohort.subjects()])
-    batches = torch.from_numpy(weights).to(options.device).split(graphs_at_once(options.regions))
+    batches = (
+        torch.from_numpy(weights).to(choose_hardware(options.device).device).split(graphs_at_once(options.regions))
+    )
     measure_areas(batches[0], options.regions)  # Warm-up.
 
     start = time.perf_counter()

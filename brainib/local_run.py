@@ -81,7 +81,7 @@ def divided_for(study: Study, cohorts: Mapping[str, Cohort]) -> dict[str, Cohort
 def open_sites(study: Study, cohorts: Mapping[str, Cohort], engine: Engine, roll: Roll | None = None) -> list[Site]:
     """Load these sites' graphs. The ``roll`` is needed if the study has other sites too."""
     roll = roll or roll_of(study, cohorts)
-    return engine.run(lambda name: Site(name, cohorts[name], study, engine, roll), cohorts)
+    return engine.run_on_cores(lambda name: Site(name, cohorts[name], study, engine, roll), cohorts)
 
 
 def client_apps(

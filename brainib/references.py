@@ -1,6 +1,7 @@
 """The two references that justify federating: each site alone, and all data pooled. Only a simulation has them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -86,6 +87,11 @@ def _train(study: Study, engine: Engine, job: Job, choices: selection.Choices, l
         rounds.set_transforms(state, study, np.sum([learner.fit_terms([job])[0] for learner in learners], axis=0))
     flat = engine.model(state.weights)
     subjects = _joined([learner.training(job, flat.model).take(slice(None)) for learner in learners], study.seed)
+
+    def means(seed: int) -> torch.Tensor:
+        noise = torch.Generator(engine.hardware.device).manual_seed(seed)
+        return contribution(engine.model(state.weights), subjects, flat.decay(size) * strength, learners[0].work, noise)
+
     for round_ in range(1, study.training.rounds + 1):
         flat, work = engine.model(state.weights), learners[0].work
         if isinstance(flat.model, Linear) and not work.epochs:
@@ -93,10 +99,9 @@ def _train(study: Study, engine: Engine, job: Job, choices: selection.Choices, l
             products = flat.model.products(subjects.views)
             mean = flat.model.contributions(flat.state[None], products, subjects.labels, everyone, [size / strength])[0]
         else:
-            noise = torch.Generator(engine.hardware.device).manual_seed(
-                derive_seed(study.seed, "pool", job.name, round_)
+            mean = learners[0].room.run(
+                partial(means, derive_seed(study.seed, "pool", job.name, round_)), len(subjects)
             )
-            mean = contribution(flat, subjects, flat.decay(size) * strength, work, noise)
         rounds.update(state, mean.cpu().numpy(), strategy, round_, stop)
         if state.converged or not engine.running:
             break

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+import pytest
 import tomli_w
 import torch
 from sklearn.preprocessing import StandardScaler
@@ -19,6 +20,7 @@ from brainib_core.protocol.requests import RECORD
 from brainib_server.explanations.record import load_explanations
 
 COMMAND = [sys.executable, "-m", "brainib"]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def command(*arguments):

@@ -18,7 +18,7 @@ from brainib_server import app
 from brainib_server.checkpoint import load_checkpoint
 from brainib_server.explanations.record import load_explanations
 from brainib_server.report.finding import cautions, finding, on_fidelity
-from helpers import edited, explained, outcome, pooled_features, run
+from helpers import edited, explained, needs_cuda, outcome, pooled_features, run
 from topology import networkx_areas
 
 REGIONS = 13
@@ -255,7 +255,7 @@ def test_a_single_site_is_explained_by_its_final_model(cohort, tmp_path):
     assert "trained, but not tested" in (results.folder / "report.html").read_text()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_cuda
 @pytest.mark.parametrize("model", ["brainib", "brainib-paper", "linear"])
 def test_cuda_explains_repeatably_and_like_the_cpu(cohort, tmp_path, model):
     options = {"model": model, "explain": True, "rounds": 2 if model == "brainib-paper" else None}

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import brainib
-from helpers import edited, outcome, pooled_features, run
+from helpers import edited, needs_cuda, outcome, pooled_features, run
 
 SMALL = {
     "brainib": {"model": {"name": "brainib"}, "training": {"rounds": 2, "batch_size": 12}},
@@ -175,7 +175,7 @@ def test_bf16_runs_whole_studies(cohort, tmp_path, settings):
     assert rounded.curves.cross_entropy.mean() == pytest.approx(exact.curves.cross_entropy.mean(), rel=0.1)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_cuda
 @every_model
 def test_cuda_is_repeatable_and_agrees_with_the_cpu(cohort, tmp_path, settings):
     cpu, first, second = (run(*cohort, tmp_path / d, settings, device=d) for d in ("cpu", "cuda", "auto"))

@@ -21,7 +21,7 @@ from brainib_core.models.registry import build_model
 from brainib_core.models.settings import SETTINGS
 from brainib_core.protocol.study import TABLE_6, GNNExplainer, Study, View
 from brainib_core.training.local import Subjects
-from helpers import edited, explained, noise, outcome, pooled_features, run
+from helpers import edited, explained, needs_cuda, noise, outcome, pooled_features, run
 from mgin_message_passing import MessagePassingMGIN, as_graph, explain
 
 REGIONS = 11
@@ -243,7 +243,7 @@ def test_held_out_labels_and_the_number_of_workers_change_no_fold(cohort, tmp_pa
     assert [name for name in ours if ours[name] == theirs[name]] == ["site-2.safetensors"]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_cuda
 @pytest.mark.parametrize("model", ["mgin", "mgin-paper", "gat", "svm", "brainib"])
 def test_k_fold_with_explanations_on_cuda_is_the_cpus(cohort, tmp_path, model):
     still = {"name": model} | ({} if model == "svm" else {"dropout": 0})

@@ -20,7 +20,7 @@ from brainib_core.training.flat import FlatModel
 from brainib_core.training.local import LocalWork, Subjects, contribution
 from brainib_core.training.stacked import contributions_together
 from brainib_server.report.finding import finding, on_lopsided_sites
-from helpers import edited, gate_of, model_and_batch, noise, outcome, run
+from helpers import edited, gate_of, model_and_batch, needs_cuda, noise, outcome, run
 
 NAMES = {"label": {"positive": "a", "negative": "b"}, "views": [{"name": "v", "regions": 9}]}
 SELECTING = {"selection": {"enabled": True, "strengths": [0.1, 10]}}
@@ -161,7 +161,7 @@ def test_the_gate_admits_only_the_studys_strengths_and_checks():
     "device",
     [
         "cpu",
-        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")),
+        pytest.param("cuda", marks=needs_cuda),
     ],
 )
 def test_stacked_jobs_have_the_gradients_that_they_have_alone(device):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from brainib_core.models.base import MaskedModel, Model, View
-from brainib_core.training.local import SCORING_BATCH, Subjects
+from brainib_core.training.local import Subjects
 
 
 def keeping(model: Model, views: Sequence[View], keep: Tensor, edges: Sequence[int]) -> list[View]:
@@ -20,11 +20,12 @@ def contributions(model: Model, subjects: Subjects, edges: Sequence[int]) -> Ten
     It is the derivative by a factor that scales the edge wherever the model sees it. For a linear model that is
     the weight times the value, exactly.
     """
-    found: list[Tensor] = []
-    for batch in subjects.batches(SCORING_BATCH):
+
+    def added(batch: Subjects) -> Tensor:
         keep = batch.labels.new_ones((len(batch), sum(edges))).requires_grad_()
-        found += torch.autograd.grad(model(keeping(model, batch.views, keep, edges)).logits.sum(), keep)
-    return torch.cat(found)
+        return torch.autograd.grad(model(keeping(model, batch.views, keep, edges)).logits.sum(), keep)[0]
+
+    return subjects.each(added)
 
 
 def importance(added: Tensor) -> Tensor:
@@ -44,7 +45,7 @@ def push(added: Tensor, standardized: Tensor) -> Tensor:
 def masks(model: Model, subjects: Subjects) -> Tensor:
     """Return each subject's mask: [subjects, all edges]."""
     assert isinstance(model, MaskedModel)
-    return torch.cat([torch.cat(model.masks(batch.views), dim=1) for batch in subjects.batches(SCORING_BATCH)])
+    return subjects.each(lambda batch: torch.cat(model.masks(batch.views), dim=1))
 
 
 def subgraphs(mask: Tensor, standardized: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from brainib_core.explain.attribution import keeping
 from brainib_core.explain.plan import CONDITIONS, Condition, edges_in
 from brainib_core.models.base import Model
 from brainib_core.seeds import derive_seed
-from brainib_core.training.local import SCORING_BATCH, Subjects
+from brainib_core.training.local import Subjects
 
 
 def kept_edges(condition: Condition, ranking: NDArray[np.float32], seed: int) -> NDArray[np.bool_]:
@@ -26,8 +26,8 @@ def kept_edges(condition: Condition, ranking: NDArray[np.float32], seed: int) ->
 @torch.no_grad()
 def score_keeping(model: Model, subjects: Subjects, kept: NDArray[np.bool_], edges: Sequence[int]) -> Tensor:
     """Return each subject's log-odds from these edges alone."""
-    keep, batches = torch.from_numpy(kept[None]).to(subjects.labels), subjects.batches(SCORING_BATCH)
-    return torch.cat([model(keeping(model, batch.views, keep, edges)).logits for batch in batches])
+    keep = torch.from_numpy(kept[None]).to(subjects.labels)
+    return subjects.each(lambda batch: model(keeping(model, batch.views, keep, edges)).logits)
 
 
 def with_added_edges(edges: NDArray[np.float32], added: NDArray[np.bool_], density: float) -> NDArray[np.float32]:

@@ -39,6 +39,8 @@ class Model(nn.Module, ABC):
     """The weight of the information term."""
     stacks = False
     """Whether ``torch.vmap`` can run several jobs' weights through it at once. It then has no buffers of its own."""
+    replayable = False
+    """Whether a CUDA graph can stand for it: no value of a tensor steers its Python, which changes nothing itself."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -126,7 +126,7 @@ class Branch(nn.Module):
 class BrainIB(MaskedModel):
     """A strongly regularised linear readout of the masked edges, and a graph branch for what that cannot see."""
 
-    stacks = True
+    stacks = replayable = True
 
     def __init__(self, settings: BrainIBSettings, regions: Sequence[int]) -> None:
         super().__init__()

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from brainib_core.models.matrix_power import matrix_power
+
 ALPHA = 1.01
 NEIGHBOURS = 10
 
@@ -25,6 +27,18 @@ def kernel_width(squared: Tensor) -> Tensor:
     return width.where(width > 1e-12, 1.0)  # Identical points have the same kernel at any width.
 
 
+def trace_by_eigenvalues(grams: Tensor) -> Tensor:
+    """Return tr(A^alpha) for matrices [k, B, B]. The gradient, unlike an eigenvector's, is finite at repeated ones."""
+    spectra: Tensor = torch.linalg.eigvalsh(grams).clamp_min(0)
+    return spectra.pow(ALPHA).sum(dim=-1)
+
+
+def trace_by_products(grams: Tensor) -> Tensor:
+    """Return the same as <A, A^(alpha - 1)>, with the gradient alpha A^(alpha - 1)."""
+    trace = (grams * matrix_power(grams.detach(), ALPHA - 1)).sum(dim=(-2, -1))
+    return trace + (ALPHA - 1) * (trace - trace.detach())
+
+
 def mutual_information(first: Tensor, second: Tensor) -> Tensor:
     """Return I(first; second) in bits for two embeddings [B, d] of the same subjects."""
     size = len(first)
@@ -35,7 +49,6 @@ def mutual_information(first: Tensor, second: Tensor) -> Tensor:
     kernels = torch.exp(squared / (-2 * kernel_width(squared).square())[:, None, None])
     # Each kernel's diagonal is 1, so its trace is the batch size.
     grams = torch.cat([kernels, (kernels[0] * kernels[1]).unsqueeze(0)]) / size
-    # eigvalsh's gradient, unlike an eigenvector's, stays finite when eigenvalues repeat.
-    spectra = torch.linalg.eigvalsh(grams.nan_to_num()).clamp_min(0)
-    entropy: Tensor = spectra.pow(ALPHA).sum(dim=-1).log2() / (1 - ALPHA)
+    power_trace = trace_by_products if grams.is_cuda else trace_by_eigenvalues
+    entropy = power_trace(grams.nan_to_num()).log2() / (1 - ALPHA)
     return entropy[0] + entropy[1] - entropy[2]

@@ -59,7 +59,7 @@ class GATLayer(GraphLayer):
     def forward(self, nodes: Tensor, adjacency: Tensor) -> Tensor:
         projected = self.project(nodes)
         target, source = self.attention(projected).unbind(dim=-1)
-        looped = adjacency + torch.eye(nodes.shape[1]).to(adjacency)
+        looped = adjacency + torch.eye(nodes.shape[1], dtype=adjacency.dtype, device=adjacency.device)
         scores = functional.leaky_relu_(target.unsqueeze(-1) + source.unsqueeze(-2), 0.2)
         shares = (scores + (looped.detach().sign() - 1) * 1e4).softmax(dim=-1)
         return functional.relu(_heard(shares * looped, projected) + self.bias)

@@ -83,7 +83,8 @@ class Linear(MaskedModel):
             errors, slopes = functional.softplus(against) * members, against.sigmoid() * members
         count = members.sum(dim=1, keepdim=True).clamp_min(1)
         error, residual = errors.sum(dim=1, keepdim=True) / count, (slopes * signs / count).to(logits)
-        shrink = states[:, :-1] * states.new_tensor([[self.decay("weight", size)] for size in sizes])
+        decays = torch.tensor([[self.decay("weight", size)] for size in sizes], dtype=states.dtype)
+        shrink = states[:, :-1] * decays.to(states.device, non_blocking=True)
         penalty = (shrink * states[:, :-1]).sum(dim=1, keepdim=True, dtype=torch.float64) / 2
         shrink += torch.cat(torch.autograd.grad(logits, weights, residual), dim=1)
         return torch.cat([error, torch.zeros_like(error), penalty, shrink, residual.sum(dim=1, keepdim=True)], dim=1)

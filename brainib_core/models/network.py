@@ -53,6 +53,7 @@ class Encoder(nn.Module):
 class Network(GraphModel):
     """The baselines, and the body of both MGINs."""
 
+    replayable = True
     channels = 1
     """The number of features that a profile has for each other region."""
 

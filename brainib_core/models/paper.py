@@ -47,6 +47,8 @@ class PaperBranch(nn.Module):
 class PaperBrainIB(MaskedModel):
     """A classifier of Z_sub, trained with the penalty beta I(Z, Z_sub) (equation 20)."""
 
+    replayable = True
+
     def __init__(self, settings: PaperSettings, regions: Sequence[int]) -> None:
         super().__init__()
         self.settings = settings

@@ -42,5 +42,5 @@ def choose_hardware(
     return Hardware(
         device=torch.device("cuda" if cuda else "cpu"),
         bf16=native_bf16 if precision == "auto" else precision == "bf16",
-        workers=workers or (1 if cuda else core_count()),
+        workers=workers or core_count(),
     )

@@ -1,6 +1,7 @@
 """One job's work on one site's subjects."""
 
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,8 +10,17 @@ from torch import Tensor
 
 from brainib_core.models.base import View
 from brainib_core.training.flat import FlatModel
+from brainib_core.training.memory import Room
 
 SCORING_BATCH = 32
+
+
+class _Scoring(threading.local):
+    def __init__(self) -> None:
+        self.room = Room(SCORING_BATCH)
+
+
+_SCORING = _Scoring()
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,11 @@ class Subjects:
         for start, stop in itertools.pairwise(len(self) * index // count for index in range(count + 1)):
             yield self.take(slice(start, stop) if order is None else order[start:stop])
 
+    def each(self, compute: Callable[["Subjects"], Tensor], dim: int = 0, room: Room | None = None) -> Tensor:
+        """Join what ``compute`` gives for batches that fit in memory. It must treat every subject on their own."""
+        room = room or _SCORING.room
+        return room.run(lambda: torch.cat([compute(batch) for batch in self.batches(room.batch)], dim), len(self))
+
 
 @dataclass(frozen=True)
 class LocalWork:
@@ -76,7 +91,7 @@ def contribution(flat: FlatModel, subjects: Subjects, decay: Tensor, work: Local
     else:
         flat.gradient.zero_()
         batches = subjects.batches(work.batch_size, least=work.min_group)
-        sums = [flat.model.add_gradient(batch.views, batch.labels, noise, bf16=work.bf16) for batch in batches]
+        sums = [_add_gradient(flat, batch, noise, bf16=work.bf16) for batch in batches]
         direction = shrink.add_(flat.gradient, alpha=1 / count)
     losses = sum(sums, penalty.new_zeros(2)) / (count * max(work.epochs, 1))
     return torch.cat([losses, penalty, direction, flat.buffers])
@@ -91,9 +106,18 @@ def local_optimizer(flat: FlatModel, learning_rate: float) -> torch.optim.Adam:
 def batch_gradient(flat: FlatModel, batch: Subjects, decay: Tensor, noise: torch.Generator, *, bf16: bool) -> Tensor:
     """Set ``flat.gradient`` to that of the batch's mean loss with its penalty; return the summed losses."""
     flat.gradient.zero_()
-    losses = flat.model.add_gradient(batch.views, batch.labels, noise, bf16=bf16)
+    losses = _add_gradient(flat, batch, noise, bf16=bf16)
     flat.gradient.div_(len(batch)).addcmul_(decay, flat.parameters)
     return losses
+
+
+def _add_gradient(flat: FlatModel, batch: Subjects, noise: torch.Generator, *, bf16: bool) -> Tensor:
+    def step(inputs: Sequence[View], noise: torch.Generator | None) -> list[Tensor]:
+        *views, (labels,) = inputs
+        assert noise is not None
+        return [flat.model.add_gradient(views, labels, noise, bf16=bf16)]
+
+    return flat.replays.run(("gradient", bf16), step, [*batch.views, (batch.labels,)], noise)[0]
 
 
 def _train(
@@ -113,10 +137,14 @@ def _train(
 @torch.no_grad()
 def score(flat: FlatModel, subjects: Subjects) -> Tensor:
     """Return each subject's score. Always in float32: bf16's rounding would tie scores."""
-    return torch.cat([flat.model(batch.views).logits for batch in subjects.batches(SCORING_BATCH)])
+    return subjects.each(
+        lambda batch: flat.replays.run("score", lambda views, _: [flat.model(views).logits], batch.views)[0]
+    )
 
 
 @torch.no_grad()
 def score_parts(flat: FlatModel, subjects: Subjects) -> Tensor:
     """Return the terms of a calibrated model's scores, as they were before: [parts, subjects]."""
-    return torch.cat([flat.model(batch.views).parts for batch in subjects.batches(SCORING_BATCH)], dim=1)
+    return subjects.each(
+        lambda batch: flat.replays.run("parts", lambda views, _: [flat.model(views).parts], batch.views)[0], dim=1
+    )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from brainib_core.models.base import autocast
+from brainib_core.models.base import View, autocast
 from brainib_core.training.flat import FlatModel
 from brainib_core.training.local import LocalWork, Subjects
 
@@ -26,18 +26,25 @@ def contributions_together(
     model, shapes = flat.model, {name: own.shape for name, own in flat.model.named_parameters()}
     sizes = [shape.numel() for shape in shapes.values()]
 
-    def losses(state: Tensor, batch: Subjects) -> tuple[Tensor, Tensor]:
-        parameters = {name: own.view(shapes[name]) for name, own in zip(shapes, state.split(sizes), strict=True)}
-        with autocast(state, bf16=work.bf16):
-            output = torch.func.functional_call(model, parameters, (batch.views, noise))
-        return model.losses(output, batch.labels)
+    def step(inputs: Sequence[View], noise: torch.Generator | None) -> list[Tensor]:
+        *views, (labels, stack) = inputs
+
+        def losses(state: Tensor) -> tuple[Tensor, Tensor]:
+            parameters = {name: own.view(shapes[name]) for name, own in zip(shapes, state.split(sizes), strict=True)}
+            with autocast(state, bf16=work.bf16):
+                output = torch.func.functional_call(model, parameters, (views, noise))
+            return model.losses(output, labels)
+
+        stack = stack.detach().requires_grad_()
+        loss, recorded = torch.vmap(losses, randomness="same")(stack)
+        return [torch.autograd.grad(loss.sum(), stack)[0], recorded]
 
     shrink = decays * states
     penalty = (shrink * states).sum(dim=1, keepdim=True, dtype=torch.float64) / 2
     terms, count = penalty.new_zeros((len(states), 2)), max(len(subjects), 1)
-    states = states.detach().requires_grad_()
     for batch in subjects.batches(work.batch_size, least=work.min_group):
-        loss, recorded = torch.vmap(losses, in_dims=(0, None), randomness="same")(states, batch)
-        shrink.add_(torch.autograd.grad(loss.sum(), states)[0], alpha=1 / count)
+        inputs = [*batch.views, (batch.labels, states)]
+        gradient, recorded = flat.replays.run(("stacked", work.bf16), step, inputs, noise)
+        shrink.add_(gradient, alpha=1 / count)
         terms += recorded
     return torch.cat([terms / count, penalty, shrink], dim=1)

@@ -164,7 +164,7 @@ class Explainer:
                 case name if name in COVARIATES:
                     return torch.from_numpy(covariates[:, COVARIATES.index(name)]).to(subjects.labels)
                 case "no_graph":
-                    return torch.cat([flat.model.without_graph(part.views) for part in subjects.batches(SCORING_BATCH)])
+                    return subjects.each(lambda batch: flat.model.without_graph(batch.views))
                 case "perturbed":
                     return score(flat, learner.scored(job, flat.model, instead=perturbed))
                 case "baseline" if linear := self._learners.get("baseline"):
@@ -196,7 +196,7 @@ class Explainer:
             subjects = learner.scored(job, model, instead=instead) if scored else learner.trainees(job, model, rows)
             for batch in subjects.batches(SCORING_BATCH):
                 own, rows = np.split(rows, [len(batch)])
-                found[own] = compute(model, batch).cpu()
+                found[own] = batch.each(partial(compute, model)).cpu()
 
         self._each_job(jobs, weights, run_job, untrained=untrained)
         return found

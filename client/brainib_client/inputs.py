@@ -21,6 +21,7 @@ from brainib_core.models.base import Model, View
 from brainib_core.models.linear import Products
 from brainib_core.protocol.study import Study
 from brainib_core.training.local import Subjects
+from brainib_core.training.transfer import upload
 
 Edges = list[NDArray[np.float32]]
 """Fisher z as [subjects, edges] for each view, NaN where missing."""
@@ -98,7 +99,7 @@ def subset(subjects: Subjects, rows: NDArray[np.intp], scratch: Scratch) -> Subj
     """Return these rising ``rows`` of built subjects. Those of a large cohort are copied a batch at a time."""
     if len(rows) == len(subjects):
         return subjects
-    members = torch.from_numpy(rows).to(subjects.labels.device)
+    members = upload(rows, subjects.labels.device)
     if not scratch.maps(sum(part.nbytes for view in subjects.views for part in view if part.is_cpu)):
         return subjects.take(members)
     return Subjects((), subjects.labels[members], lambda batch: subjects.take(members[batch]).views)
@@ -117,7 +118,7 @@ class Scans:
         scratch: Scratch = IN_MEMORY,
     ) -> None:
         model, self._device = engine.model(study=study).model, engine.hardware.device
-        self.edges = [self._on_device(edges) for edges in features]
+        self.edges = [torch.from_numpy(edges).to(self._device) for edges in features]
         self.labels = self._on_device(labels).float()
         self._scratch, self._graphs = scratch, list[View]()
         for edges, regions in zip(views, study.regions, strict=True):
@@ -172,4 +173,4 @@ class Scans:
         return [self._on_device(observers(edges.cpu().numpy()) > 0) for edges in self.edges]
 
     def _on_device(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return upload(array, self._device)

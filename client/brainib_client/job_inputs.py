@@ -127,7 +127,9 @@ class JobInputs:
 
     def each_subject(self, subjects: Subjects, compute: Callable[[Subjects], Tensor]) -> Tensor:
         """Return a row for each subject, computed a batch at a time."""
-        return self.scratch.stacked(len(subjects), ([compute(batch)] for batch in subjects.batches(SCORING_BATCH)))[0]
+        return self.scratch.stacked(
+            len(subjects), ([batch.each(compute)] for batch in subjects.batches(SCORING_BATCH))
+        )[0]
 
     def fit_terms(self, jobs: Sequence[Job]) -> NDArray[np.float64]:
         """Return each job's terms over its training subjects, times the site's size. Call it on a worker."""

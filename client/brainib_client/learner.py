@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -24,14 +25,20 @@ from brainib_core.protocol.requests import LOSSES, Job, Train
 from brainib_core.protocol.study import Study
 from brainib_core.seeds import derive_seed
 from brainib_core.training.local import LocalWork, contribution, score, score_parts
+from brainib_core.training.memory import Room
 from brainib_core.training.stacked import contributions_together, jobs_at_once
+from brainib_core.training.transfer import Download, upload
 
 
 def finite_scores(logits: Tensor) -> NDArray[np.float32]:
     """Return log-odds that can be counted, or refuse."""
-    if not logits.isfinite().all():
+    if not np.isfinite(values := logits.cpu().numpy()).all():
         raise Refusal(Code.NOT_FINITE)
-    return logits.cpu().numpy()
+    return values
+
+
+def _cut(rows: Sequence[int], size: int) -> list[list[int]]:
+    return [part.tolist() for part in np.array_split(rows, -(-len(rows) // size))]
 
 
 class Learner(JobInputs):
@@ -43,7 +50,8 @@ class Learner(JobInputs):
         stacks = self.model().model.stacks and not (training.local_epochs or study.features.pooled)
         batch = min(len(trained.labels), training.batch_size)
         self._stack_size = jobs_at_once(batch, study.regions, engine.hardware.device) if stacks else 1
-        self.work = LocalWork(
+        self.room = Room(training.batch_size, study.min_group, self._stack_size, "changes the result")
+        self._work = LocalWork(
             epochs=training.local_epochs,
             batch_size=training.batch_size,
             min_group=study.min_group,
@@ -52,34 +60,33 @@ class Learner(JobInputs):
             bf16=engine.hardware.bf16,
         )
 
+    @property
+    def work(self) -> LocalWork:
+        """What to do in a round, in batches that fit in memory."""
+        return replace(self._work, batch_size=self.room.batch)
+
     def train(self, request: Train, weights: NDArray[np.float32]) -> NDArray[np.float64]:
         """Return each job's part of a round."""
         engine, jobs, rows = self._engine, request.jobs, self._own(request.jobs)
         reply = np.zeros((len(weights), LOSSES + weights.shape[1] - self._study.extras.size))
 
-        def run_stack(rows: list[int]) -> None:
-            job, flat = jobs[rows[0]], self.model(weights[rows[0]])
-            # Jobs that can be stacked share their draws, so that none depends on which others travel with it.
-            stream = job.name if self._stack_size == 1 else "stacked"
-            seed = derive_seed(self._study.seed, "train", self._site, stream, request.round)
-            noise, subjects = torch.Generator(engine.hardware.device).manual_seed(seed), self.training(job, flat.model)
-            decays = [flat.decay(jobs[row].subjects) * jobs[row].strength for row in rows]
-            if len(rows) == 1:
-                reply[rows] = contribution(flat, subjects, decays[0], self.work, noise).cpu().numpy()
-            else:
-                states = torch.from_numpy(weights[rows, : len(flat.parameters)]).to(flat.state)
-                reply[rows] = (
-                    contributions_together(flat, states, subjects, torch.stack(decays), self.work, noise).cpu().numpy()
-                )
+        def run_stack(rows: list[int]) -> Download:
+            def attempt() -> Tensor:
+                parts = [self._means(request, weights, part) for part in _cut(rows, self.room.jobs)]
+                return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-        def run_together(rows: list[int]) -> None:
-            reply[rows] = self._linear_pass([jobs[row] for row in rows], weights[rows]).cpu().numpy()
+            return Download(self.room.run(attempt, len(self.trained.labels), len(rows)))
+
+        def run_together(rows: list[int]) -> Download:
+            return Download(self._linear_pass([jobs[row] for row in rows], weights[rows]))
 
         if isinstance(self._study.model, LinearSettings) and not self.work.epochs:
             alike = ([row for row in rows if jobs[row].shuffled == shuffled] for shuffled in (False, True))
-            engine.run(run_together, filter(None, alike))
+            task, groups = run_together, list(filter(None, alike))
         else:
-            engine.run(run_stack, self._stacks(jobs, rows))
+            task, groups = run_stack, self._stacks(jobs, rows)
+        for own, means in zip(groups, engine.run(task, groups), strict=True):
+            reply[own] = means.wait()
         # The site weighs as its declared size, so the reply does not tell how many were trained on.
         reply *= len(self.everyone.labels)
         return reply
@@ -126,6 +133,19 @@ class Learner(JobInputs):
         subjects = self.scored(job, flat.model, part)
         return finite_scores(score(flat, subjects)) if len(subjects) else np.empty(0, np.float32)
 
+    def _means(self, request: Train, weights: NDArray[np.float32], rows: list[int]) -> Tensor:
+        """Return the parts of a round of one job, or of several that read the same subjects: [jobs, values]."""
+        jobs, flat = [request.jobs[row] for row in rows], self.model(weights[rows[0]])
+        # Jobs that can be stacked share their draws, so that none depends on which others travel with it.
+        stream = jobs[0].name if self._stack_size == 1 else "stacked"
+        seed = derive_seed(self._study.seed, "train", self._site, stream, request.round)
+        noise, subjects = torch.Generator(flat.state.device).manual_seed(seed), self.training(jobs[0], flat.model)
+        decays = [flat.decay(job.subjects) * job.strength for job in jobs]
+        if len(rows) == 1:
+            return contribution(flat, subjects, decays[0], self.work, noise)[None]
+        states = upload(weights[rows, : len(flat.parameters)], flat.state.device)
+        return contributions_together(flat, states, subjects, torch.stack(decays), self.work, noise)
+
     def _stacks(self, jobs: Sequence[Job], rows: Sequence[int]) -> list[list[int]]:
         """Group the jobs that read the very same batches, if the model can run them at once."""
         size, alike = self._stack_size, defaultdict(list)
@@ -133,7 +153,7 @@ class Learner(JobInputs):
             return [[row] for row in rows]
         for row in rows:
             alike[jobs[row].shuffled, self.split.training(jobs[row], self.trained.blocks).tobytes()].append(row)
-        return [part.tolist() for own in alike.values() for part in np.array_split(own, -(-len(own) // size))]
+        return [part for own in alike.values() for part in _cut(own, size)]
 
     def _linear_pass(self, jobs: Sequence[Job], weights: NDArray[np.float32]) -> Tensor:
         model, members = self.model().model, np.zeros((len(jobs), len(self.trained.labels)), bool)
@@ -150,6 +170,6 @@ class Learner(JobInputs):
                     self.model(own)
                 scalings.append(self.scalings(job, model, training=True))
             products = self._scans[1].products(scalings)
-        states, trains = (torch.from_numpy(array).to(subjects.labels.device) for array in (weights, members))
+        states, trains = (upload(array, subjects.labels.device) for array in (weights, members))
         sizes = [job.subjects / job.strength for job in jobs]
         return model.contributions(states, products, subjects.labels, trains, sizes)

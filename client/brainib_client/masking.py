@@ -12,6 +12,7 @@ from brainib_core.explain.gnnexplainer import edge_masks, subjects_at_once
 from brainib_core.models.graph_model import GraphModel
 from brainib_core.protocol.requests import Job
 from brainib_core.protocol.study import Study
+from brainib_core.training.memory import Room
 
 _BATCHES_AT_ONCE = 32
 
@@ -21,6 +22,7 @@ def mask_sums(
 ) -> dict[str, NDArray[np.float64]]:
     """Return the number of subjects and the sums of their masks, by subgroup (none last) and class."""
     group, size = learner.trained, subjects_at_once(study.regions, engine.hardware.device)
+    room = Room(size)
     cells = group.subgroups, group.labels.astype(np.intp)
     members = np.zeros((len(study.subgroup_names) + 1, 2))
     sums = np.zeros((*members.shape, 2, sum(study.edges)))
@@ -28,8 +30,8 @@ def mask_sums(
     def explain(batch: tuple[int, NDArray[np.intp]]) -> NDArray[np.float32]:
         model = learner.model(weights[batch[0]]).model
         assert isinstance(model, GraphModel)
-        subjects = learner.trainees(jobs[batch[0]], model, batch[1]).take(slice(None))
-        return torch.stack(edge_masks(model, subjects, study.explain.gnnexplainer), dim=1).cpu().numpy()
+        subjects, settings = learner.trainees(jobs[batch[0]], model, batch[1]), study.explain.gnnexplainer
+        return subjects.each(lambda own: torch.stack(edge_masks(model, own, settings), dim=1), room=room).cpu().numpy()
 
     held_out = (learner.split.held_out(job, group.blocks) for job in jobs)
     batches = [
