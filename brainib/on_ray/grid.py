@@ -118,7 +118,7 @@ def _room(sites: int, workers: int | None, hardware: Hardware) -> tuple[int, dic
     if not (offered := int(ray.cluster_resources().get(kind, 0))):
         raise BrainibError(f"The Ray cluster has no {kind}. Add a node that has one, or choose another --device.")
     if kind == "GPU":
-        return min(sites, offered), {"num_cpus": hardware.workers, "num_gpus": 1}
+        return min(sites, offered), {"num_cpus": workers or 1, "num_gpus": 1}
     cpus = min(offered, workers or offered)
     smallest = min(filter(None, (node["Resources"].get("CPU") for node in ray.nodes() if node["Alive"])))
     each = max(1, min(cpus // sites, int(smallest)))
