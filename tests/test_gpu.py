@@ -21,6 +21,7 @@ from brainib_core.training.memory import Room
 from brainib_core.training.replay import Replays
 from brainib_core.training.stacked import contributions_together
 from brainib_server import app
+from cpu_graphs import replay_on_the_cpu
 from helpers import explained, model_and_batch, needs_cuda, noise, outcome, run
 
 SHORT = {"model": {"name": "brainib"}, "training": {"rounds": 2}, "selection": {"enabled": False}}
@@ -120,16 +121,24 @@ def test_graphs_that_do_not_fit_on_the_device_are_a_clear_error(cohort, tmp_path
         short_run(cohort, tmp_path / "run")
 
 
-def on_cuda(settings, **sizes):
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request, monkeypatch):
+    """A device that replays its steps."""
+    if request.param == "cpu":
+        replay_on_the_cpu(monkeypatch)
+    return request.param
+
+
+def loaded(device, settings, **sizes):
     model, views, labels = model_and_batch(settings, **sizes)
-    return FlatModel(model.cuda()), Subjects([tuple(part.cuda() for part in views[0])], labels.cuda())
+    return FlatModel(model.to(device)), Subjects([tuple(part.to(device) for part in views[0])], labels.to(device))
 
 
 def rounds(flat, subjects, bf16):
     """Three rounds of each kind of work, with other weights and draws in each, and batches of two sizes."""
     start, found = flat.state.clone(), []
     for seed in range(3):
-        draws, decay = torch.Generator("cuda").manual_seed(seed), flat.decay(50)
+        draws, decay = torch.Generator(start.device).manual_seed(seed), flat.decay(50)
         for epochs in (0, 2):
             work = LocalWork(epochs, 8, 5, 1e-3, 0.01 * epochs, bf16)
             found += [contribution(flat, subjects, decay, work, draws), score(flat, subjects)]
@@ -140,12 +149,13 @@ def rounds(flat, subjects, bf16):
     return found
 
 
-@needs_cuda
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("name", SETTINGS)
-def test_steps_never_wait_for_the_device_and_replays_are_the_direct_calls(name, bf16, monkeypatch):
-    flat, subjects = on_cuda(SETTINGS[name](name=name), regions=12, size=23)
+def test_steps_never_wait_for_the_device_and_replays_are_the_direct_calls(device, name, bf16, monkeypatch):
+    if bf16 and device == "cpu":
+        pytest.skip("most CPUs emulate bf16, slowly")
+    flat, subjects = loaded(device, SETTINGS[name](name=name), regions=12, size=23)
     with monkeypatch.context() as patch:
         patch.setattr("brainib_core.training.replay._MOST_GRAPHS", 0)
         direct = rounds(flat, subjects, bf16)
@@ -184,10 +194,9 @@ def test_a_sites_round_waits_only_for_its_reply(cohort, tmp_path, monkeypatch, m
 @needs_cuda
 def test_a_gradient_on_cuda_is_the_cpus():
     settings, work = BrainIBSettings(mask=False, dropout=0, beta=1.0), LocalWork(0, 64, 5, 0, 0, bf16=False)
-    model, views, labels = model_and_batch(settings, regions=30, size=50)
     cpu, cuda = (
         contribution(flat, subjects, flat.decay(50), work, torch.Generator(flat.state.device)).cpu()
-        for flat, subjects in ((FlatModel(model), Subjects(views, labels)), on_cuda(settings, regions=30, size=50))
+        for flat, subjects in (loaded(device, settings, regions=30, size=50) for device in ("cpu", "cuda"))
     )
     assert (cuda - cpu).norm() < 1e-4 * cpu.norm()
 
@@ -208,17 +217,29 @@ def test_neither_restarts_nor_workers_change_a_result_on_cuda(cohort, tmp_path, 
     assert outcome(run(*cohort, tmp_path / "run", workers=3, **options).folder) == outcome(undisturbed.folder)
 
 
-@needs_cuda
-def test_a_step_that_cannot_be_captured_still_runs(caplog):
-    replays, values = Replays(torch.device("cuda"), enabled=True), torch.ones(3, device="cuda")
+def test_a_step_that_cannot_be_captured_still_runs(device, caplog):
+    replays, values = Replays(torch.device(device), enabled=True), torch.ones(3, device=device)
     for _ in range(3):
         assert replays.run("waits", lambda views, _: [views[0][0] * views[0][0].sum().item()], [(values,)])[0][0] == 3
     assert caplog.text.count("without CUDA graphs") == 1
 
 
+def test_graphs_give_back_their_memory_before_anything_shrinks(device, caplog):
+    (flat, subjects), room = loaded(device, BrainIBSettings()), Room(12, 5, jobs=4)
+    scores = [score(flat, subjects) for _ in range(2)]
+
+    def attempt():
+        if len(flat.replays):
+            raise torch.OutOfMemoryError
+        return score(flat, subjects)
+
+    torch.testing.assert_close(room.run(attempt, 12, 4), scores[0])
+    assert (room.batch, room.jobs, len(caplog.messages)) == (12, 4, 1)
+
+
 @needs_cuda
 def test_a_real_lack_of_memory_gives_a_smaller_batch(caplog):
-    flat, subjects = on_cuda(SETTINGS["brainib-paper"](), regions=100, size=256)
+    flat, subjects = loaded("cuda", SETTINGS["brainib-paper"](), regions=100, size=256)
     room, decay = Room(256, 5), flat.decay(256)
 
     def attempt():

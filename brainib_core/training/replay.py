@@ -15,7 +15,7 @@ from brainib_core.models.base import View
 Step = Callable[[Sequence[View], torch.Generator | None], Sequence[Tensor]]
 """It reads only its arguments and tensors that stay where they are, and never waits for the device."""
 
-_MOST_GRAPHS = 512
+_DEVICE_TYPE, _MOST_GRAPHS = "cuda", 512
 _CAPTURING = threading.Lock()  # PyTorch captures one graph at a time.
 
 
@@ -40,7 +40,7 @@ class Replays:
     """
 
     def __init__(self, device: torch.device, *, enabled: bool) -> None:
-        self.enabled = enabled and device.type == "cuda"
+        self.enabled = enabled and device.type == _DEVICE_TYPE
         self._seen: set[Hashable] = set()
         self._graphs: dict[Hashable, _Graph] = {}
         self._buffers: dict[Hashable, Tensor] = {}
