@@ -18,6 +18,7 @@ from statistics import mean
 import flower_baseline
 from brainib import Results
 from brainib.loopback import Loopback
+from devices import add_device
 from round_clock import timed_rounds
 
 
@@ -34,6 +35,7 @@ def main() -> None:
     parser.add_argument("scans", type=Path)
     parser.add_argument("participants", type=Path)
     parser.add_argument("--rounds", type=int, default=40)
+    add_device(parser)
     options = parser.parse_args()
     files = ["--preset", "abide", "--scans", options.scans, "--participants", options.participants]
     with tempfile.TemporaryDirectory() as temporary:
@@ -41,10 +43,10 @@ def main() -> None:
         (study := Path(temporary, "study.toml")).write_text(f"selection = false\ntraining.rounds = {options.rounds}")
         simulate = [sys.executable, "-m", "brainib", "simulate", "--study", study, "--no-explain", "--quiet", *files]
         with timed_rounds(simulated) as alone:
-            subprocess.run([*simulate, "--out", simulated], check=True)
+            subprocess.run([*simulate, "--device", options.device, "--out", simulated], check=True)
         start = time.perf_counter()
         with Loopback(Path(temporary, "network")) as deployment, timed_rounds(deployed) as together:
-            deployment.set_up(dict.fromkeys(Results(simulated).sites.index, files))
+            deployment.set_up(dict.fromkeys(Results(simulated).sites.index, files), options.device)
             deployment.run_study("--study", simulated / "study.toml", "--out", deployed)
             total = time.perf_counter() - start
             memory = [peak_megabytes(deployment.services[site]) for site in deployment.sites]

@@ -55,7 +55,7 @@ class Loopback:
                 process.kill()
                 process.wait()
 
-    def set_up(self, sites: Mapping[str, Sequence[object]]) -> None:
+    def set_up(self, sites: Mapping[str, Sequence[object]], device: str = "auto") -> None:
         """Make, enroll and prepare each site, with its options for ``site init``, and start every process."""
         if not self.coordinator.settings_file.exists():
             self.call(None, "init", "--address", f"127.0.0.1:{free_port()}")
@@ -69,7 +69,7 @@ class Loopback:
             self.call(None, "enroll", site.card_file)
             self.call(name, "join", self.coordinator.kit_file(name))
             self.call(name, "prepare")
-            self.start(name)
+            self.start(name, "--device", device)
 
         with ThreadPoolExecutor(core_count()) as pool:
             list(pool.map(set_up_site, sites))

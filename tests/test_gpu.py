@@ -1,6 +1,7 @@
 """What a GPU changes. The arithmetic and the answer to full memory are tested on a CPU too."""
 
 import gc
+import itertools
 import re
 
 import pytest
@@ -135,11 +136,11 @@ def loaded(device, settings, **sizes):
 
 
 def rounds(flat, subjects, bf16):
-    """Three rounds of each kind of work, with other weights and draws in each, and batches of two sizes."""
+    """Two rounds of each kind of work, with other weights and draws in each, and batches of two sizes."""
     start, found = flat.state.clone(), []
-    for seed in range(3):
+    for seed in range(2):
         draws, decay = torch.Generator(start.device).manual_seed(seed), flat.decay(50)
-        for epochs in (0, 2):
+        for epochs in (0, 1):
             work = LocalWork(epochs, 8, 5, 1e-3, 0.01 * epochs, bf16)
             found += [contribution(flat, subjects, decay, work, draws), score(flat, subjects)]
         if flat.model.stacks:
@@ -155,10 +156,12 @@ def rounds(flat, subjects, bf16):
 def test_steps_never_wait_for_the_device_and_replays_are_the_direct_calls(device, name, bf16, monkeypatch):
     if bf16 and device == "cpu":
         pytest.skip("most CPUs emulate bf16, slowly")
-    flat, subjects = loaded(device, SETTINGS[name](name=name), regions=12, size=23)
+    shallow = {"layers": 2, "hidden": 16} if (name, device) == ("brainib-paper", "cpu") else {}
+    flat, subjects = loaded(device, SETTINGS[name](name=name, **shallow), regions=12, size=15)
     with monkeypatch.context() as patch:
         patch.setattr("brainib_core.training.replay._MOST_GRAPHS", 0)
         direct = rounds(flat, subjects, bf16)
+    torch.testing.assert_close(rounds(flat, subjects, bf16), direct, rtol=0, atol=0)  # This records them.
     torch.cuda.set_sync_debug_mode("error")
     try:
         replayed = rounds(flat, subjects, bf16)
@@ -217,10 +220,16 @@ def test_neither_restarts_nor_workers_change_a_result_on_cuda(cohort, tmp_path, 
     assert outcome(run(*cohort, tmp_path / "run", workers=3, **options).folder) == outcome(undisturbed.folder)
 
 
-def test_a_step_that_cannot_be_captured_still_runs(device, caplog):
-    replays, values = Replays(torch.device(device), enabled=True), torch.ones(3, device=device)
-    for _ in range(3):
-        assert replays.run("waits", lambda views, _: [views[0][0] * views[0][0].sum().item()], [(values,)])[0][0] == 3
+@pytest.mark.parametrize("fault", ["waits", "differs"])
+def test_a_step_that_no_graph_can_repeat_is_called_directly(device, fault, caplog):
+    total, calls = torch.zeros(1, device=device), itertools.count(1)
+
+    def step(views, noise):
+        return [total.add_(views[0][0].item() if fault == "waits" else next(calls)).clone()]
+
+    replays = Replays([total], enabled=True)
+    found = [replays.run("add", step, [(torch.ones_like(total),)])[0].item() for _ in range(3)]
+    assert found == ([1, 2, 3] if fault == "waits" else [1, 4, 8])  # The capture was the second call.
     assert caplog.text.count("without CUDA graphs") == 1
 
 

@@ -30,7 +30,7 @@ class FlatModel:
         for parameter, window in zip(parameters.values(), gradients, strict=True):
             parameter.grad = window.view_as(parameter)
         self._decays: dict[int, Tensor] = {}
-        self.replays = Replays(self.state.device, enabled=model.replayable)
+        self.replays = Replays([self.gradient, self.buffers], enabled=model.replayable)
 
     def decay(self, subjects: int) -> Tensor:
         """Return each parameter's L2 coefficient, for a job that trains on this many subjects in all."""

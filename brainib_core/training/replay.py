@@ -1,8 +1,9 @@
 """CUDA graphs. A step has hundreds of tiny kernels, and launching them takes several times as long as running them."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -15,6 +16,8 @@ from brainib_core.models.base import View
 Step = Callable[[Sequence[View], torch.Generator | None], Sequence[Tensor]]
 """It reads only its arguments and tensors that stay where they are, and never waits for the device."""
 
+_Staged = Callable[[torch.Generator | None], Sequence[Tensor]]
+
 _DEVICE_TYPE, _MOST_GRAPHS = "cuda", 512
 _CAPTURING = threading.Lock()  # PyTorch captures one graph at a time.
 
@@ -24,24 +27,25 @@ class _Graph(NamedTuple):
     outputs: Sequence[Tensor]
 
 
-class _Device(threading.local):
+class _Thread(threading.local):
     def __init__(self) -> None:
         self.replays: WeakSet[Replays] = WeakSet()
 
 
-_OWN = _Device()
+_OWN = _Thread()
 
 
 class Replays:
-    """Runs one model's steps. On CUDA, a step whose shapes come a second time is recorded, and from then on replayed.
+    """Runs one model's steps. On CUDA, the first step of each shape is recorded, and later ones replay it.
 
-    A replay has the same kernels, inputs and draws as a direct call, so the result is the same to the bit. The graphs
-    share their memory, so they must run one at a time: an instance belongs to one thread.
+    A graph is kept only if it repeats that first step to the bit, so no result depends on when it was recorded.
+    ``written`` has the tensors that steps change. The graphs share their memory, so they belong to one thread.
     """
 
-    def __init__(self, device: torch.device, *, enabled: bool) -> None:
+    def __init__(self, written: Sequence[Tensor], *, enabled: bool) -> None:
+        device = written[0].device
         self.enabled = enabled and device.type == _DEVICE_TYPE
-        self._seen: set[Hashable] = set()
+        self._written = written
         self._graphs: dict[Hashable, _Graph] = {}
         self._buffers: dict[Hashable, Tensor] = {}
         if self.enabled:
@@ -62,18 +66,9 @@ class Replays:
         staged = [
             tuple(self._staged((at, part), own) for part, own in enumerate(view)) for at, view in enumerate(inputs)
         ]
-        if key not in self._graphs:
-            if key not in self._seen or len(self) >= _MOST_GRAPHS:
-                self._seen.add(key)
-                return self._aside(lambda: step(staged, noise))  # It also loads what a capture could not.
-            if not self._capture(key, lambda: step(staged, None if noise is None else self._noise)):
-                return step(staged, noise)
-        if noise is not None:
-            self._noise.set_state(noise.get_state())
-        self._graphs[key].graph.replay()
-        if noise is not None:
-            noise.set_state(self._noise.get_state())
-        return [output.clone() for output in self._graphs[key].outputs]
+        if key in self._graphs:
+            return self._replay(self._graphs[key], noise)
+        return self._record(key, partial(step, staged), noise) if len(self) < _MOST_GRAPHS else step(staged, noise)
 
     def stop(self) -> None:
         """Give back the graphs' memory, and call every step directly from now on."""
@@ -88,40 +83,76 @@ class Replays:
             self._buffers[key] = tensor.new_empty(shape)
         return self._buffers[key][: len(tensor)].copy_(tensor)
 
-    def _aside[Result](self, work: Callable[[], Result]) -> Result:
-        """The default stream cannot be captured."""
+    def _replay(self, graph: _Graph, noise: torch.Generator | None) -> list[Tensor]:
+        if noise is not None:
+            self._noise.set_state(noise.get_state())
+        graph.graph.replay()
+        if noise is not None:
+            noise.set_state(self._noise.get_state())
+        return _copies(graph.outputs)
+
+    def _record(self, key: Hashable, step: _Staged, noise: torch.Generator | None) -> Sequence[Tensor]:
+        """Call a step directly, which also loads what a capture could not. Then record it, and check the graph."""
+        before, again = _copies(self._written), _copy(noise)
+        with self._aside():
+            outputs = step(noise)
+        after = _copies(self._written)
+        try:
+            graph = self._capture(step, noise and self._noise)
+            _fill(self._written, before)
+            replayed = [*self._replay(graph, again), *self._written, *_position(again)]
+            if not all(map(_same, replayed, [*outputs, *after, *_position(noise)])):
+                raise RuntimeError("a replay differed from the step itself")
+            self._graphs[key] = graph
+        except RuntimeError as error:
+            cause = "GPU memory ran out" if isinstance(error, torch.OutOfMemoryError) else str(error).split("\n")[0]
+            log.warning("Going on without CUDA graphs, more slowly: %s.", cause)
+            self.stop()
+            _fill(self._written, after)
+        return outputs
+
+    def _capture(self, step: _Staged, noise: torch.Generator | None) -> _Graph:
+        """This runs nothing. ``torch.cuda.graph`` would also empty the allocator's cache each time."""
+        graph = torch.cuda.CUDAGraph()
+        with _CAPTURING, self._aside():
+            graph.register_generator_state(self._noise)
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                return _Graph(graph, step(noise))
+            finally:
+                graph.capture_end()
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Work in turn on another stream, since the default one cannot be captured."""
         usual = torch.cuda.current_stream()
         self._stream.wait_stream(usual)
         try:
             with torch.cuda.stream(self._stream):
-                return work()
+                yield
         finally:
             usual.wait_stream(self._stream)
 
-    def _capture(self, key: Hashable, step: Callable[[], Sequence[Tensor]]) -> bool:
-        """Record a step, which runs nothing. ``torch.cuda.graph`` would wait for the device and empty its cache."""
-        graph = torch.cuda.CUDAGraph()
 
-        def record() -> Sequence[Tensor]:
-            graph.register_generator_state(self._noise)
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                outputs = step()
-            except RuntimeError:
-                with suppress(RuntimeError):
-                    graph.capture_end()
-                raise
-            graph.capture_end()
-            return outputs
+def _copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.clone() for tensor in tensors]
 
-        try:
-            with _CAPTURING:
-                self._graphs[key] = _Graph(graph, self._aside(record))
-        except RuntimeError as error:
-            cause = "GPU memory ran out" if isinstance(error, torch.OutOfMemoryError) else str(error).splitlines()[0]
-            log.warning("Going on without CUDA graphs, more slowly: %s.", cause)
-            self.stop()
-        return self.enabled
+
+def _fill(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for tensor, own in zip(tensors, values, strict=True):
+        tensor.copy_(own)
+
+
+def _copy(noise: torch.Generator | None) -> torch.Generator | None:
+    return noise and torch.Generator(noise.device).set_state(noise.get_state())
+
+
+def _position(noise: torch.Generator | None) -> list[Tensor]:
+    return [] if noise is None else [noise.get_state()]
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.allclose(second, rtol=0, atol=0, equal_nan=True)
 
 
 def stop_replays() -> bool:

@@ -39,7 +39,7 @@ class Engine:
         self.hardware = hardware
         self._study = study
         self.running = True
-        self._local = threading.local()
+        self._local, self._models = threading.local(), list[FlatModel]()
         self._threads_before = torch.get_num_threads()
         torch.set_num_threads(1)
         self._pool = ThreadPoolExecutor(hardware.workers, "brainib-job", torch.set_num_threads, (1,))
@@ -54,6 +54,8 @@ class Engine:
         self.running = False
         for pool in (self._device, self._pool):
             pool.shutdown(cancel_futures=True)
+        for flat in self._models:  # Left to the garbage collector, graphs could be freed amid a later capture.
+            flat.replays.stop()
         torch.set_num_threads(self._threads_before)
 
     def model(self, weights: NDArray[np.float32] | None = None, study: Study | None = None) -> FlatModel:
@@ -62,7 +64,8 @@ class Engine:
         settings = study.model
         if not hasattr(self._local, settings.name):
             model = build_model(settings, study.regions, study.extras)
-            setattr(self._local, settings.name, FlatModel(model.to(self.hardware.device)))
+            setattr(self._local, settings.name, own := FlatModel(model.to(self.hardware.device)))
+            self._models.append(own)
         flat: FlatModel = getattr(self._local, settings.name)
         if weights is not None:
             flat.state.copy_(upload(weights.copy(), self.hardware.device))
