@@ -79,6 +79,11 @@ def read_plan(path: Path, flags: dict[str, Any]) -> Plan:
             f"{path} must give 2 to {MAX_CANDIDATES} things to compare, and gives {len(points)}. Under [compare], set "
             'models = ["mgin", "linear"], or grid.layers = [1, 2].'
         )
+    if "privacy" in shared:
+        raise BrainibError(
+            f"{path} has [privacy], but a comparison needs figures by site, and would spend the budget once for each "
+            "model. Delete it to compare, then run the chosen model with --epsilon."
+        )
     shared.setdefault("explain", False)
     if isinstance(shared.get("selection"), bool):  # As a table, so that a candidate can override it.
         shared["selection"] = {"enabled": shared["selection"]}

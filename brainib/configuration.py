@@ -216,6 +216,12 @@ def study_flags(
     }
 
 
+def privacy_flags(epsilon: float | None, delta: float | None, noise: str | None) -> dict[str, Any]:
+    """Shape these options like a study file. Without any, there is no such table."""
+    given = {"epsilon": epsilon, "delta": delta, "noise": noise}
+    return {"privacy": given} if any(value is not None for value in given.values()) else {}
+
+
 def configure(study: Path | dict[str, Any] | None, flags: dict[str, Any]) -> Configuration:
     """Combine and check the settings, reporting every mistake at once.
 
@@ -241,7 +247,7 @@ def configure(study: Path | dict[str, Any] | None, flags: dict[str, Any]) -> Con
     if any(flags["data"].get(name) is not None for name in ("label", "positive", "negative")) and "views" in given:
         given.pop("label", None)  # A run's study.toml names the classes of its own mapping, not of this one.
     given = overlay(given, flags)
-    if isinstance(folds := given.get("folds"), dict) and folds.keys() & {"count", "repeats"}:
+    if isinstance(folds := given.get("folds"), dict) and folds.keys() & {"count", "repeats"} and "privacy" not in given:
         given.setdefault("evaluate", "kfold")
     parsed = validate(_StudyFile, given | {"data": with_preset(given["data"])})
     if not parsed.in_blocks and any(flags.get("folds", {}).get(name) for name in ("count", "repeats")):

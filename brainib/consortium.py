@@ -75,6 +75,7 @@ def gather(
     data = configuration.data
     table, id_column = sources.open_table(participants, data)
     column = sources.site_column(table, data)
+    defaults = {"evaluate": "holdout"} if configuration.recipe.get("privacy") else {}
     # Not by default: a column of sites under another name would be overlooked, and sites mistaken for a signal.
     if not (column or data.one_site) and configuration.recipe.get("evaluate", "loso") == "loso":
         raise BrainibError(
@@ -98,7 +99,7 @@ def gather(
         )
     if configuration.label == Label(positive=label.negative, negative=label.positive):
         raise BrainibError(f"The study file's [label] has the classes the other way round: {label}. Correct it.")
-    recipe = {"evaluate": "loso" if len(sites) > 1 else "kfold"} | configuration.recipe
+    recipe = {"evaluate": "loso" if len(sites) > 1 else "kfold"} | defaults | configuration.recipe
     study = validate(Study, recipe | {"label": configuration.label or label, "views": found})
     if any(run.confounds or run.motion or (run.is_image and data.raw) for view in views for run in view.runs):
         table = replace(table, columns=[*table.columns, MEASURED_MOTION])

@@ -34,6 +34,7 @@ from brainib_server.checkpoint import Checkpoint
 from brainib_server.report.choices import on_choices, on_unvalidated
 from brainib_server.report.features import on_adaptation
 from brainib_server.report.finding import finding, on_folds, on_lopsided_sites
+from brainib_server.report.leakage import on_guarantee, on_membership
 from brainib_server.results import RunResults
 from brainib_server.run_folder import RunFolder
 
@@ -217,13 +218,14 @@ class Display:
 
     def results(self, study: Study, results: RunResults, folder: Path) -> None:
         """Print the table of held-out figures and the headline ones with their intervals."""
-        if results.evaluate != "none":
+        by_site = {} if results.privacy else results.sites
+        if results.evaluate != "none" and by_site:
             title = "Held-out site" if results.evaluate == "loso" else "Site"
             self._table(title, results.sites, results.overall)
         if results.subgroups:
             self._table("Subgroup", results.subgroups)
         notes = defaultdict(list)
-        for site, metrics in (*results.sites.items(), *results.subgroups.items(), ("Overall", results.overall)):
+        for site, metrics in (*by_site.items(), *results.subgroups.items(), ("Overall", results.overall)):
             notes[metrics.note].append(site)
         for note, sites in notes.items():
             if note:
@@ -241,8 +243,10 @@ class Display:
             self.say(line)
         if results.converged is False:
             self.say(f"The solver had not converged after {results.rounds} rounds. Raise --rounds.")
-        self.say(finding(results).headline)
-        self.say(f"{results.model}: {results.rounds} rounds, {results.seconds:.0f} s. Results are in {folder}.")
+        for line in filter(None, (on_membership(results), on_guarantee(study, results), finding(results).headline)):
+            self.say(line)
+        rounds = f"{results.rounds} round{'s' * (results.rounds > 1)}"
+        self.say(f"{results.model}: {rounds}, {results.seconds:.0f} s. Results are in {folder}.")
         self.say(f"Open {RunFolder(folder).report} in a browser.")
 
     def _table(self, heading: str, rows: Mapping[str, Metrics], overall: Metrics | None = None) -> None:

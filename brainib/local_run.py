@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import secrets
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, contextmanager
@@ -21,13 +22,16 @@ from brainib_client.cohort import Cohort
 from brainib_client.engine import Engine
 from brainib_client.folds import Split
 from brainib_client.gate import Roll
+from brainib_client.private.site import PrivateSite
 from brainib_client.site import Site
 from brainib_core.errors import BrainibError
+from brainib_core.files import write_atomically
 from brainib_core.protocol.jobs import planned_jobs
 from brainib_core.protocol.study import Study
 from brainib_core.seeds import derive_seed
 from brainib_core.training.hardware import Hardware
 from brainib_server.app import create_server_app
+from brainib_server.roster import require_sites
 from brainib_server.run_folder import RunFolder
 
 Backend = Callable[[Study, Mapping[str, Cohort], Hardware], AbstractContextManager[SimulatedGrid]]
@@ -78,10 +82,17 @@ def divided_for(study: Study, cohorts: Mapping[str, Cohort]) -> dict[str, Cohort
     }
 
 
-def open_sites(study: Study, cohorts: Mapping[str, Cohort], engine: Engine, roll: Roll | None = None) -> list[Site]:
+def open_sites(
+    study: Study, cohorts: Mapping[str, Cohort], engine: Engine, roll: Roll | None = None
+) -> list[Site | PrivateSite]:
     """Load these sites' graphs. The ``roll`` is needed if the study has other sites too."""
     roll = roll or roll_of(study, cohorts)
-    return engine.run_on_cores(lambda name: Site(name, cohorts[name], study, engine, roll), cohorts)
+
+    def opened(name: str) -> Site | PrivateSite:
+        given = name, cohorts[name], study, engine, roll
+        return PrivateSite(*given, _secret(cohorts[name])) if study.privacy else Site(*given)
+
+    return engine.run_on_cores(opened, cohorts)
 
 
 def client_apps(
@@ -118,8 +129,18 @@ def federate(
         f"Training {study.model.name} with {study.training.strategy} ({hardware}, workers: {hardware.workers})."
     )
     resuming = folder.has_checkpoint()
+    if study.privacy:  # No site tells its size, so those too small to approve a study stay away, as hospitals would.
+        cohorts = {site: cohorts[site] for site in roll_of(study, cohorts).sites}
+        require_sites(study, cohorts)
     with backend(study, cohorts, hardware) as grid, display.rounds(study, resuming=resuming) as on_round:
         create_server_app(study, folder, on_round, display.say, started)(grid, grid.context())
+
+
+def _secret(cohort: Cohort) -> bytes:
+    """Return the key of a simulated site's noise. It owes nothing to the seed, and lasts as long as the run."""
+    if not (path := cohort.store.path / "secret").exists():
+        write_atomically(path, secrets.token_bytes(32))
+    return path.read_bytes()
 
 
 def _require_both_classes(study: Study, cohorts: Mapping[str, Cohort]) -> None:
@@ -131,7 +152,7 @@ def _require_both_classes(study: Study, cohorts: Mapping[str, Cohort]) -> None:
         )
     sites = roll_of(study, cohorts).sites
     splits = {site: Split(site, sites, study, cohorts[site]) for site in sites}
-    for job in planned_jobs(study, "model", sites, 1) if study.in_blocks else ():
+    for job in planned_jobs(study, "model", sites, 1) if study.in_blocks and not study.privacy else ():
         seen: set[bool] = set()
         for site, split in splits.items():
             labels, blocks = cohorts[site].labels, cohorts[site].blocks

@@ -11,6 +11,7 @@ from brainib.local_run import open_sites, roll_of
 from brainib_client.cohort import Cohort
 from brainib_client.engine import Engine
 from brainib_client.learner import Learner
+from brainib_client.site import Site
 from brainib_core.evaluation.counts import exact_tally, histogram
 from brainib_core.evaluation.metrics import Metrics, record_groups
 from brainib_core.models.linear import Linear
@@ -43,7 +44,7 @@ def reference_folds(
     jobs = [job for job in planned_jobs(study, "model", names, 1) if job.without in folds]
     choices = {choice.held_out: choice for choice in federated.selection}
     with Engine(study, hardware) as engine:
-        sites = [site for site in open_sites(study, cohorts, engine) if site.name in names]
+        sites = [site for site in open_sites(study, cohorts, engine) if isinstance(site, Site) and site.name in names]
         learners = {site.name: site.learner for site in sites}
         scored = [site.learner for site in sites if site.gate.description.classes != Classes.SMALL]
 

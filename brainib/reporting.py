@@ -40,7 +40,7 @@ def note_setting(
     setting = Setting(
         regions=list(regions),
         synthetic=folder.synthetic.exists(),
-        exclusions=None if reasons is None else counts,
+        exclusions=None if reasons is None or study.privacy else counts,
     )
     write_atomically(folder.setting, setting.model_dump_json())
 

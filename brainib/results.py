@@ -76,6 +76,13 @@ class Results:
         return choice_table(self.record)
 
     @property
+    def membership(self) -> pd.Series[Any]:
+        """How well an attack on the fold models tells who was trained on."""
+        if not self.record.membership:
+            raise BrainibError("This run is from a version without the membership check. Start a new run.")
+        return pd.Series(self.record.membership.model_dump(), name="membership")
+
+    @property
     def edges(self) -> pd.DataFrame:
         """Every edge, the most important first."""
         return self.explanations["edges"]
@@ -108,6 +115,8 @@ class Results:
         return exclusions_by_site(census, run.study.min_group).set_index("site")
 
     def _census(self) -> tuple[Run, Census]:
+        if self.record.privacy:
+            raise BrainibError("In a study with differential privacy the sites send no such figures.")
         if not (run := load_run(self._paths)).census:
             raise BrainibError("This run is from a version whose sites sent no such figures. Start a new run.")
         return run, run.census

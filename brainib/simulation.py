@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from brainib.backends import BackendName, choose_backend
-from brainib.configuration import configure, study_flags, study_toml
+from brainib.configuration import configure, privacy_flags, study_flags, study_toml
 from brainib.consortium import gather
 from brainib.display import Display
 from brainib.local_run import federate, identity_of, prepare_cohorts
@@ -52,6 +52,9 @@ def simulate(
     group_column: str | None = None,
     rounds: int | None = None,
     selection: bool | None = None,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    noise: str | None = None,
     seed: int | None = None,
     study: str | Path | None = None,
     explain: bool | None = None,
@@ -117,6 +120,10 @@ def simulate(
     selection
         Whether inner folds choose the penalties and the last round, and calibrate the score. By default they do for
         ``"brainib"`` only.
+    epsilon, delta
+        Differential privacy for each subject, over the whole study. The default is then ``"linear"`` with a holdout.
+    noise
+        ``"own"`` (the default), where each site adds all of the noise, or ``"shared"``, which relies on the others.
     study
         A TOML file with any of the settings in docs/settings.md. The arguments above override it.
     explain
@@ -151,7 +158,7 @@ def simulate(
     codes = {"positive": positive, "negative": negative, "ignore": ignore}
     flags = study_flags(
         model, evaluate, folds, repeats, group_column, rounds, seed, explain, denoise, harmonize, regress, selection
-    )
+    ) | privacy_flags(epsilon, delta, noise)
     flags["data"] = {"preset": preset, "atlas": atlas, "layout": layout, "values": values} | columns | codes
     flags["data"] |= {"files": files or None, "tasks": tasks, "raw": raw, "repetition_time": repetition_time}
     configuration = configure(Path(study) if study else None, flags)

@@ -52,6 +52,8 @@ def list_exclusions(folder: Path, consortium: Consortium, cohorts: dict[str, Coh
         exclusions += [(site, case) for case in cohort.exclusions]
         if cohort.people() < min_group:
             why = "site too small", f"fewer than min_group = {min_group} usable subjects; see data.merge_sites"
+        elif consortium.study.privacy:  # Noise protects a class of any size.
+            continue
         else:
             why = "scored but not trained on", "their class is so small here that they would stand out in the sums"
         subjects, untrained = cohort.store.manifest.subjects, cohort.rows[~cohort.trainable(min_group)]

@@ -106,7 +106,7 @@ def with_study_columns(codes: LabelCodes, table: Table, data: Reading, study: St
     return replace(
         codes,
         demographics=Demographics(age, sex, data.names_of_codes(sex)),
-        covariates=covariate_columns(table, data) if study.explain.enabled or study.features.regress else None,
+        covariates=covariate_columns(table, data) if study.explains_subjects or study.features.regress else None,
         group=own(study.folds.group_column or data.group_column),
         subgroup=own(study.subgroups.column if study.subgroups else None),
     )

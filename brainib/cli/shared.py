@@ -80,6 +80,11 @@ Selection = Annotated[
         show_default=False,
     ),
 ]
+Epsilon = Annotated[float | None, option("Differential privacy for each subject, over the whole study.", STUDY, "E")]
+Delta = Annotated[float | None, option("With --epsilon: its delta (default 1e-5).", STUDY, "D")]
+Noise = Annotated[
+    str | None, option("With --epsilon: own (each site adds all of it; default) or shared.", STUDY, "NAME")
+]
 Seed = Annotated[int | None, option("The seed of every random stream (default 0).", STUDY, "N")]
 StudyFile = Annotated[Path | None, option("Further settings. Flags override it.", STUDY, "FILE.toml")]
 Explain = Annotated[

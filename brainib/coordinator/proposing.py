@@ -70,9 +70,9 @@ def propose(
 def _largest_message(proposal: Proposal) -> int:
     study = proposal.study
     layouts = Layouts(study, state_size(study.model, study.regions, study.extras))
-    kinds = [Compare] * study.explain.enabled + [Mask] * study.uses_gnnexplainer
+    kinds = [Compare] * study.explains_subjects + [Mask] * study.uses_gnnexplainer
     sizes = [8 * layouts.reply_length(kind(study="", counted=True)) for kind in kinds]
-    if study.explain.enabled:  # All the folds that explain a site travel in one request.
+    if study.explains_subjects:  # All the folds that explain a site travel in one request.
         folds = len(explaining(study, proposal.jobs("model"), proposal.sites[0]))
         sizes.append(4 * folds * layouts.job_width(Probe(study="", counted=True)))
     if study.selection.enabled:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from brainib.configuration import configure, study_flags, study_toml
+from brainib.configuration import configure, privacy_flags, study_flags, study_toml
 from brainib.coordinator import FOLDER
 from brainib.coordinator.proposing import complete_study, propose
 from brainib.display import Display
@@ -48,6 +48,9 @@ def run(
     group_column: str | None = None,
     rounds: int | None = None,
     selection: bool | None = None,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    noise: str | None = None,
     seed: int | None = None,
     study: str | Path | None = None,
     explain: bool | None = None,
@@ -71,7 +74,7 @@ def run(
         The sites' atlas, or the number of regions in each view.
     denoise, harmonize, regress, model, evaluate, folds, repeats, group_column, rounds, selection, seed
         As for ``brainib.simulate``.
-    study, explain, region_table, overwrite
+    epsilon, delta, noise, study, explain, region_table, overwrite
         The same. A simulation's ``study.toml`` names the classes and the views too.
     sites
         The roster. By default every enrolled site.
@@ -82,7 +85,7 @@ def run(
     """
     flags = study_flags(
         model, evaluate, folds, repeats, group_column, rounds, seed, explain, denoise, harmonize, regress, selection
-    )
+    ) | privacy_flags(epsilon, delta, noise)
     configuration = configure(Path(study) if study else None, flags | {"data": {"preset": preset}})
     counts = [regions] if isinstance(regions, int) else regions
     wanted, keep_seed = complete_study(configuration, positive, negative, atlas, counts), "seed" in configuration.recipe

@@ -7,7 +7,9 @@ from rich.filesize import decimal
 
 from brainib.display import Display
 from brainib.site import FOLDER
+from brainib.site.guarantee import on_budget
 from brainib_client.audit import Entry
+from brainib_client.consent.approvals import Approvals
 from brainib_client.folder import SiteFolder
 from brainib_core.errors import BrainibError
 
@@ -23,7 +25,8 @@ def audit(
 
     ``anchor`` is a hash that an earlier audit printed: the log must still hold that entry and all before it.
     """
-    log, display = SiteFolder.open(folder).audit, Display(quiet)
+    site, display = SiteFolder.open(folder), Display(quiet)
+    log = site.audit
     entries = list(log.entries())
     if anchor and not any(entry["hash"] == anchor.strip().casefold() for entry in entries):
         raise BrainibError(f"No entry of {log.path} has that hash, so it was cut or rewritten. Check the whole hash.")
@@ -42,6 +45,8 @@ def audit(
                 for study, total in totals.items()
             ),
         )
+    if budget := on_budget(site.settings().policy, Approvals(site).all()):
+        display.say(budget)
     display.say(
         f"All {len(entries)} entries of {log.path} verify. Keep the last one's hash elsewhere, for --anchor:\n"
         f"  {entries[-1]['hash']}"

@@ -6,8 +6,10 @@ from rich.filesize import decimal
 
 from brainib.display import Display
 from brainib.site.census import ANY_CENSUS, census_lines
+from brainib.site.guarantee import on_budget, private_messages
 from brainib.site.training import ANY_TRAINING, Volumes, on_blocks, on_regression, training_lines
 from brainib_client.census import Census
+from brainib_client.consent.approvals import Approvals
 from brainib_client.consent.review import Review
 from brainib_client.consent.rules import model_objection
 from brainib_client.folder import SiteFolder
@@ -42,6 +44,10 @@ _LIMITS = (
     "recover individuals' connectomes, and no site can detect that: approve only one that you trust. A model and its "
     "updates can reveal whether a known scan was trained on. docs/privacy.md has the details."
 )
+_MEMBERSHIP = (
+    "For the membership check, once, masked, and zeros if this site's figures are withheld: such bins of how sure the "
+    "folds are of the true class, for subjects whom they held out and for those whom they trained on."
+)
 _NEVER = (
     "Also sent: the site's name, public keys and signatures, its clock's time, and a code when it refuses.\n"
     "Never sent: scans, graphs, IDs, table rows, file names, any subject's score, and the text of errors."
@@ -56,6 +62,8 @@ def brief(display: Display, site: SiteFolder, reviewed: Review) -> None:
         "loso": "Each site's subjects are then scored by a model trained without that site.",
         "none": "Nobody is scored.",
     }.get(study.evaluate, "Each model is trained without some blocks of this site's subjects, and then scores them.")
+    if study.privacy and study.in_blocks:
+        test = "A secret draw holds some of this site's subjects out of each model, which then scores them."
     settings = dataclasses.asdict(study.model) | study.training.model_dump() | study.graphs.model_dump()
     settings |= {
         "seed": study.seed,
@@ -65,6 +73,7 @@ def brief(display: Display, site: SiteFolder, reviewed: Review) -> None:
     for table in ("features", "selection", "explain"):
         values = getattr(study, table).model_dump(mode="json")
         settings |= {f"{table}.{name}": value for name, value in values.items()}
+    settings |= {f"privacy.{name}": value for name, value in study.privacy or ()}
     settings |= {f"denoising.{name}": value for name, value in study.denoising}
     settings |= study.folds.model_dump(exclude_none=True) if study.in_blocks else {}
     settings |= {"subgroups": study.subgroups.model_dump(exclude_defaults=True)} if study.subgroups else {}
@@ -78,8 +87,16 @@ def brief(display: Display, site: SiteFolder, reviewed: Review) -> None:
     )
     _show_cohort(display, reviewed)
     _show_peers(display, site.keys.card, reviewed)
-    if not model_objection(study):  # The messages' sizes come from the model.
-        _show_study_messages(display, reviewed)
+    if model_objection(study):  # The messages' sizes come from the model.
+        return
+    volumes, jobs = Volumes(reviewed.proposal), len(reviewed.proposal.jobs("model"))
+    models = f"{'the model' if jobs == 1 else f'each of {jobs} models'} of {volumes.weights:,} weights"
+    if study.privacy:
+        display.say(private_messages(reviewed.proposal, volumes.every_round("model"), models))
+        display.say(_NEVER)
+        display.say(on_budget(site.settings().policy, Approvals(site).all(), reviewed.proposal))
+    else:
+        _show_study_messages(display, reviewed, volumes, models)
 
 
 def show_messages(display: Display) -> None:
@@ -108,7 +125,7 @@ def _show_cohort(display: Display, reviewed: Review) -> None:
         f"Your cohort: {positives} {study.label.positive} ({codes.column} = {listed(sorted(codes.positive))}) and "
         f"{len(cohort.rows) - positives} {study.label.negative} ({codes.column} = {listed(sorted(codes.negative))})."
     )
-    if untrained := int((~cohort.trainable(study.min_group)).sum()):
+    if not study.privacy and (untrained := int((~cohort.trainable(study.min_group)).sum())):
         display.say(f"{untrained} of them are not trained on: their class is so small here that they would stand out.")
     if reviewed.trimmed:
         display.say(f"{reviewed.trimmed} more are left out, to keep this cohort apart from one already released.")
@@ -137,22 +154,21 @@ def _show_peers(display: Display, own: Card, reviewed: Review) -> None:
         display.say(f"In an earlier study, and not in this one: {listed(absent, 30)}.\n")
 
 
-def _show_study_messages(display: Display, reviewed: Review) -> None:
+def _show_study_messages(display: Display, reviewed: Review, volumes: Volumes, models: str) -> None:
     proposal, study = reviewed.proposal, reviewed.proposal.study
-    volumes, jobs = Volumes(proposal), len(proposal.jobs("model"))
     subjects, classes = describe_cohort(reviewed.cohort, study.min_group)
     scored = study.evaluate != "none"
     _show(
         display,
         f"that there are {subjects} subjects, and that {_CLASSES[classes]}",
-        f"{'the model' if jobs == 1 else f'each of {jobs} models'} of {volumes.weights:,} weights",
+        models,
         volumes.every_round("model"),
         scored=scored,
         measured=scored and classes != Classes.SMALL,
         others=[
             *census_lines(Census(reviewed.cohort, study, reviewed.history), study),
             *training_lines(volumes),
-            *_optional(study, jobs),
+            *_optional(study, len(volumes.jobs["model"])),
             *_explained(_further_training(volumes), study),
         ],
     )
@@ -209,6 +225,7 @@ def _show(
     ]
     if scored:
         lines.append(f"Once, masked: how many of each class have a score in each of {BINS} bins.")
+        lines.append(_MEMBERSHIP)
     if measured:
         lines.append("Once, as it is: 4 counts of right and wrong predictions, and the AUC.")
     display.say("\n  - ".join([*lines, *others]))

@@ -80,6 +80,7 @@ def _identity(site: SiteFolder) -> str:
     return (
         f"{site.keys.name}, fingerprint {site.keys.card.fingerprint()}, brainib-fed {SOFTWARE}; policy: min_group "
         f"{policy.min_group}, min_sites {policy.min_sites}"
+        + (f", epsilon {policy.epsilon:g}" if policy.epsilon else "")
     )
 
 

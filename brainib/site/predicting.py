@@ -36,6 +36,7 @@ from brainib_server.run_folder import RunFolder
 
 NOTICE = "This is research software, not a diagnostic device. Do not use its scores to decide on anyone's care."
 _SHOWN = 20
+_UNCALIBRATED = "A private model gives no probability: log_odds is a standardised score, which predicts by its sign"
 
 
 class Predictions(NamedTuple):
@@ -96,7 +97,7 @@ def predict(
         scored = engine.run(lambda one: score_subject(engine, study, weights, one, statistics), subjects)
     by_name = {one.subject.id: result for one, result in zip(subjects, scored, strict=True)}
     notes = {one.subject.id: one.all_notes() for one in subjects}
-    rule = _decision_rule(study, trained.fitted.log_odds(0.0))
+    rule = _UNCALIBRATED if study.privacy else _decision_rule(study, trained.fitted.log_odds(0.0))
     predictions = Predictions(_scores(by_name, notes, rule, left_out, study), _subgraphs(by_name, study, regions))
     site.audit.add("predicted", group=len(subjects))
     if out is not None:
@@ -105,7 +106,8 @@ def predict(
             write_csv(Path(out, f"{name}.csv"), list(table.columns), table.itertuples(index=False))
     _show(display, predictions, study, len(subjects))
     if rule:
-        display.say(f"{rule}, not 0.5: that is its share of the subjects who calibrated the model.")
+        why = ", not 0.5: that is its share of the subjects who calibrated the model"
+        display.say(f"{rule}{'' if study.privacy else why}.")
     display.exclusions(left_out, None)
     for name, own in notes.items():
         if own:
@@ -156,6 +158,7 @@ def _scores(
     scored: dict[str, Scored], notes: dict[str, list[str]], rule: str, left_out: Sequence[Exclusion], study: Study
 ) -> pd.DataFrame:
     log_odds = torch.tensor([result.log_odds for result in scored.values()], dtype=torch.float64)
+    chances = [np.nan] * len(scored) if study.privacy else log_odds.sigmoid().tolist()
     rows = [
         (
             name,
@@ -164,7 +167,7 @@ def _scores(
             value,
             "; ".join(filter(None, [*notes[name], rule, NOTICE])),
         )
-        for name, value, chance in zip(scored, log_odds.tolist(), log_odds.sigmoid().tolist(), strict=True)
+        for name, value, chance in zip(scored, log_odds.tolist(), chances, strict=True)
     ]
     rows += [(case.subject, "", np.nan, np.nan, f"Not scored, {case.reason}: {case.detail}") for case in left_out]
     return pd.DataFrame(rows, columns=["subject", "prediction", "probability", "log_odds", "note"])
@@ -186,9 +189,10 @@ def _subgraphs(scored: dict[str, Scored], study: Study, regions: Sequence[Region
 def _show(display: Display, predictions: Predictions, study: Study, count: int) -> None:
     strongest = predictions.subgraphs.drop_duplicates("subject")
     rows = predictions.scores.merge(strongest, on="subject").head(_SHOWN).itertuples()
+    title, shown = ("Score for", "log_odds") if study.privacy else ("Probability of", "probability")
     display.table(
-        ["Subject", "Prediction", f"Probability of {study.label.positive}", "Top edge of their subgraph"],
-        ((row.subject, row.prediction, f"{row.probability:.3f}", f"{row.name_a} - {row.name_b}") for row in rows),
+        ["Subject", "Prediction", f"{title} {study.label.positive}", "Top edge of their subgraph"],
+        ((row.subject, row.prediction, f"{getattr(row, shown):.3f}", f"{row.name_a} - {row.name_b}") for row in rows),
     )
     if count > _SHOWN:
         display.say(f"These are the first {_SHOWN} of {count}.")

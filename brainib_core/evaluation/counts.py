@@ -45,7 +45,7 @@ def histogram(scores: NDArray[np.float32], labels: NDArray[np.bool_]) -> NDArray
 
 def histogram_tally(counts: NDArray[np.float64]) -> Tally:
     """Tally a histogram: exact confusion counts, and an AUC in which scores that share a bin are tied."""
-    return _tally(counts, BINS // 2)
+    return _tally(counts, counts.shape[1] // 2)
 
 
 def exact_tally(scores: NDArray[np.float32], labels: NDArray[np.bool_]) -> Tally:

@@ -24,8 +24,8 @@ Family = list[tuple[int, int]]
 
 
 def needs_blocks(study: Study, sites: int) -> bool:
-    """Say whether any job uses only a part of a site. If so, the inner folds do."""
-    return study.in_blocks or (study.selection.enabled and sites < GROUPS)
+    """Say whether any job uses only some blocks of a site. If so, the inner folds do. Noise needs no blocks."""
+    return not study.privacy and (study.in_blocks or (study.selection.enabled and sites < GROUPS))
 
 
 def site_groups(study: Study, sites: Collection[str]) -> dict[str, int]:

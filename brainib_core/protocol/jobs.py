@@ -11,12 +11,12 @@ from brainib_core.seeds import derive_seed
 def stages(study: Study) -> dict[Stage, Study]:
     """Return the settings of each training that the study has, in order."""
     found: dict[Stage, Study] = {"selection": study, "model": study} if study.selection.enabled else {"model": study}
-    if study.explain.enabled and study.cross_validated and study.model.name != "linear":
+    if study.explains_subjects and study.cross_validated and study.model.name != "linear":
         linear = {"model": {"name": "linear"}, "training": {}, "selection": {}}
         found["baseline"] = Study.model_validate(
             dict(study) | linear | {"features": {"regress": study.features.regress}}
         )
-    if study.explain.enabled and study.explain.splits:
+    if study.explains_subjects and study.explain.splits:
         found["halves"] = study
     return found
 
@@ -37,6 +37,8 @@ def planned_jobs(study: Study, stage: Stage, sites: Collection[str], min_sites: 
     for repeat in range(1, 1 + study.folds.repeats) if study.in_blocks else ():
         count = study.folds.count if study.evaluate == "kfold" else 1
         folds += [Job(held_out=None, subjects=1, fold=fold, repeat=repeat) for fold in range(1, count + 1)]
+    if study.privacy and study.evaluate == "holdout":  # A second model would halve the budget of each.
+        return folds
     return ranked(folds) if stage == "baseline" else [Job(held_out=None, subjects=1), *folds]
 
 
@@ -48,6 +50,13 @@ def ranked(jobs: Sequence[Job]) -> list[Job]:
 def scoring(jobs: Sequence[Job], site: str) -> list[Job]:
     """Keep the jobs that hold out some of a site's subjects."""
     return [job for job in jobs if job.fold or job.held_out == site]
+
+
+def recalling(jobs: Sequence[Job], site: str) -> list[Job]:
+    """Keep the folds of the membership check. Where sites are held out, they are the site's own and the next one's."""
+    folds = ranked(jobs)
+    names = [job.held_out for job in folds]
+    return [folds[(names.index(site) + step) % len(folds)] for step in range(2)] if site in names else folds
 
 
 def explaining(study: Study, jobs: Sequence[Job], site: str) -> list[Job]:

@@ -11,6 +11,7 @@ from brainib_core.evaluation.calibration import moment_count
 from brainib_core.evaluation.counts import BINS, SUBGROUP_FIGURES, Tally
 from brainib_core.explain.plan import CONDITIONS, COVARIATE_SUMS, COVARIATES, MEASURES, SITE_SHARES, measured_regions
 from brainib_core.models.settings import BOX_COX_TERMS, has_box_cox, has_own_mask
+from brainib_core.protocol import privacy
 from brainib_core.protocol.census import EXCLUSION_REASONS
 from brainib_core.protocol.inner_folds import families
 from brainib_core.protocol.jobs import stages
@@ -29,6 +30,7 @@ from brainib_core.protocol.requests import (
     Pool,
     Probe,
     Rank,
+    Recall,
     Request,
     Stage,
     Stratify,
@@ -72,6 +74,14 @@ class Layouts:
         match request:
             case Describe():
                 return {"description": (len(Description._fields) + REGION_WORDS,)}
+            case Fit() if study.privacy:  # The count comes first.
+                return {"terms": (jobs, 1 + self.edges)}
+            case Train() if study.privacy:
+                return {"jobs": (jobs, self._state_size - study.extras.size)}
+            case Level() if study.privacy:  # The scores, and their sizes.
+                return {"levels": (jobs, 2)}
+            case Evaluate() if study.privacy:  # Those trained on, then those held out.
+                return {"histograms": (jobs, 2, 2, privacy.BINS)}
             case Account():
                 return {"preparation": (), "verdict": (), "excluded": (len(EXCLUSION_REASONS),)}
             case Tabulate():  # On classes, age and sex. How many have an age, its mean and SD. Female, then male.
@@ -93,6 +103,8 @@ class Layouts:
                 return {"histograms": (jobs, 1 + (study.evaluate == "holdout"), 2, BINS)}
             case Measure():
                 return {"tallies": (jobs, len(Tally._fields))}
+            case Recall():  # Non-members, then members.
+                return {"margins": (2, BINS)}
             case Stratify():
                 return {"figures": (jobs, subgroups, SUBGROUP_FIGURES)}
             case Rank():

@@ -65,7 +65,7 @@ class Proposal(Strict):
         training = max(len(self.roster) - (self.study.evaluate != "none"), 1)
         if self.study.selection.enabled:
             training = min([training, *(len(job.half) for job in self.jobs("selection") if job.half)])
-        return min(training, self.min_sites) if self.study.explain.enabled else training
+        return min(training, self.min_sites) if self.study.explains_subjects else training
 
     def jobs(self, stage: Stage) -> list[Job]:
         """Return a stage's jobs, without their sizes."""

@@ -152,6 +152,12 @@ class Stratify(ByClass):
     kind: Literal["stratify"] = "stratify"
 
 
+class Recall(ByClass):
+    """Ask for a histogram of the folds' margins for subjects whom they held out, and one for trainees. Summed."""
+
+    kind: Literal["recall"] = "recall"
+
+
 class Mask(ByClass):
     """Ask for the sums of GNNExplainer's masks, by subgroup and class. Summed."""
 
@@ -171,7 +177,7 @@ Scoring = Evaluate | Measure | Stratify
 Explaining = Survey | Compare | Mask | Probe
 Counting = Account | Tabulate | Pool
 PerSite = Describe | Account | Tabulate | Measure
-Request = Describe | Counting | Fit | Train | Validate | Level | Rank | Scoring | Explaining
+Request = Describe | Counting | Fit | Train | Validate | Level | Rank | Scoring | Recall | Explaining
 REQUEST: TypeAdapter[Request] = TypeAdapter(Annotated[Request, Field(discriminator="kind")])
 
 

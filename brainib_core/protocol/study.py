@@ -25,6 +25,7 @@ from brainib_core.models.settings import (
 from brainib_core.protocol.denoising import Denoising
 from brainib_core.protocol.features import Features
 from brainib_core.protocol.migration import as_version_1, from_version_1
+from brainib_core.protocol.privacy import Privacy, conflicts, with_private_defaults
 from brainib_core.protocol.strict import Strict, unwritten
 from brainib_core.protocol.subgroups import Subgroups
 from brainib_core.protocol.training import Selection, Training, training_defaults
@@ -139,6 +140,7 @@ class Recipe(Strict):
     selection: Selection = Selection()
     protocol: Protocol = Protocol()
     explain: Explain = Explain()
+    privacy: Privacy | None = unwritten(None)
 
     @model_validator(mode="before")
     @classmethod
@@ -147,6 +149,8 @@ class Recipe(Strict):
             return given
         if given.get("version") == 1:
             given = from_version_1(given)
+        if given.get("privacy"):
+            given = with_private_defaults(given)
         model, training = given.get("model", {}), given.get("training", {})
         if isinstance(model, dict):
             model = {"name": BrainIBSettings.name} | model
@@ -167,6 +171,8 @@ class Recipe(Strict):
 
     @model_validator(mode="after")
     def _solver_suits_model(self) -> Self:
+        if self.privacy and (reasons := conflicts(self)):
+            raise ValueError(f"with differential privacy, {'; and '.join(reasons)}")
         if self.training.strategy == "lbfgs" and not isinstance(self.model, LinearSettings):
             raise ValueError("lbfgs suits the linear models only: choose fedadam, fedavg or fedprox")
         if self.model.name == "svm" and self.training.local_epochs:
@@ -179,7 +185,7 @@ class Recipe(Strict):
                 f"features.regress needs whole sites held out, and evaluate is {self.evaluate}. Drop it, or with "
                 "two sites or more use loso"
             )
-        if self.evaluate == "holdout" and self.folds.count < 3:
+        if self.evaluate == "holdout" and self.folds.count < 3 and not self.privacy:
             raise ValueError("a holdout takes one fold to test and one to validate, so folds.count is 3 or more")
         return self
 
@@ -201,7 +207,12 @@ class Recipe(Strict):
     @property
     def uses_gnnexplainer(self) -> bool:
         """Whether GNNExplainer gives the subjects' masks."""
-        return self.explain.enabled and not has_own_mask(self.model)
+        return self.explains_subjects and not has_own_mask(self.model)
+
+    @property
+    def explains_subjects(self) -> bool:
+        """Whether the sites compute explanations. A private study's come from its model alone."""
+        return self.explain.enabled and not self.privacy
 
 
 class Study(Recipe):
@@ -231,7 +242,8 @@ class Study(Recipe):
     @property
     def extras(self) -> Extras:
         """What the coordinator fits for each job, beside its weights."""
-        return Extras(len(part_names(self.model)) * self.selection.enabled, sum(self.edges) * self.features.pooled)
+        calibrated = self.selection.enabled or bool(self.privacy)
+        return Extras(len(part_names(self.model)) * calibrated, sum(self.edges) * self.features.pooled)
 
     @property
     def stored_views(self) -> list[int]:

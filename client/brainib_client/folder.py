@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from filelock import FileLock
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from brainib_client.audit import AuditLog
 from brainib_client.identifiers import subject_key
@@ -26,10 +26,22 @@ from brainib_core.protocol.study import Graphs
 
 
 class Policy(Strict):
-    """What the hospital demands of any study."""
+    """What the hospital demands of any study.
+
+    With ``epsilon`` every study must be differentially private, and it and ``delta`` bound all of them together.
+    """
 
     min_group: int = Field(default=5, ge=2)
     min_sites: int = Field(default=MIN_SITES, ge=2)
+    epsilon: float | None = Field(default=None, gt=0)
+    delta: float = Field(default=1e-4, gt=0, lt=1)
+    shared_noise: bool = False
+
+    @model_validator(mode="after")
+    def _has_a_budget(self) -> Self:
+        if self.epsilon is None and self.model_fields_set & {"delta", "shared_noise"}:
+            raise ValueError("delta and shared_noise demand nothing without epsilon: set it too")
+        return self
 
 
 class Network(Strict):

@@ -11,7 +11,7 @@ from brainib_client.cohort import Cohort
 from brainib_core.protocol import fixed_point
 from brainib_core.protocol.codes import Code, Refusal
 from brainib_core.protocol.inner_folds import checked_rounds, validated_together
-from brainib_core.protocol.jobs import explaining, in_chunks, planned_jobs, ranked, scoring
+from brainib_core.protocol.jobs import explaining, in_chunks, planned_jobs, ranked, recalling, scoring
 from brainib_core.protocol.layouts import Layouts
 from brainib_core.protocol.requests import (
     REPLY_DTYPE,
@@ -32,6 +32,7 @@ from brainib_core.protocol.requests import (
     Pool,
     Probe,
     Rank,
+    Recall,
     Request,
     Stratify,
     Survey,
@@ -113,8 +114,11 @@ class ReleaseGate:
         if isinstance(request, Describe) and not request.jobs:
             return
         self.chunk(request)
+        if self._study.privacy:  # Its noise protects a group of any size, and a refusal would have none.
+            return
         size, classes = self.description
-        by_class = isinstance(request, ByClass) and request.counted and classes != Classes.BOTH
+        needed = Classes.ONE if isinstance(request, Recall) else Classes.BOTH
+        by_class = isinstance(request, ByClass) and request.counted and classes < needed
         if not size or by_class or (isinstance(request, Measure | Tabulate) and classes == Classes.SMALL):
             raise Refusal(Code.GROUP_TOO_SMALL)
 
@@ -125,6 +129,14 @@ class ReleaseGate:
             return []
         jobs, size = self._jobs[stage], self.layouts.state_size(stage)
         match request:
+            case Fit() | Level() if study.privacy:
+                return in_chunks(jobs, study, size)
+            case Evaluate() if study.privacy:
+                return in_chunks(ranked(jobs), study, size)
+            case _ if study.privacy and not isinstance(request, Train):
+                return []
+            case Recall():
+                return in_chunks(recalling(jobs, self._site), study, size)
             case Account() | Tabulate():
                 return [[]]
             case Pool(sites=sites) if sites == tuple(sorted(set(sites) & set(self._roster.sites))):

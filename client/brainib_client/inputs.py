@@ -19,6 +19,7 @@ from brainib_core.connectome.roots import matrix_roots
 from brainib_core.connectome.slabs import row_slabs
 from brainib_core.models.base import Model, View
 from brainib_core.models.linear import Products
+from brainib_core.privacy.features import self_standardized
 from brainib_core.protocol.study import Study
 from brainib_core.training.local import Subjects
 from brainib_core.training.transfer import upload
@@ -34,12 +35,12 @@ def copy_rows(edges: NDArray[np.float32], rows: NDArray[np.intp], scratch: Scrat
 
 def connectivity(study: Study, views: Edges, scratch: Scratch = IN_MEMORY) -> Edges:
     """Return the kind of connectivity that the study's model reads. Call it on one of the engine's workers."""
-    if study.features.connectivity == "fisher-z":
-        return views
-    return [
-        matrix_roots(edges, regions, scratch.array(*edges.shape))
-        for edges, regions in zip(views, study.regions, strict=True)
-    ]
+    if study.features.connectivity == "root":
+        views = [
+            matrix_roots(edges, regions, scratch.array(*edges.shape))
+            for edges, regions in zip(views, study.regions, strict=True)
+        ]
+    return [scratch.mapped_rows(self_standardized, edges) for edges in views] if study.privacy else views
 
 
 def harmonized(study: Study, model: Model, own: Sequence[Scaling], subjects: int) -> list[Scaling]:

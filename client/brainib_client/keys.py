@@ -61,6 +61,10 @@ class SiteKeys(BaseModel):
         signature = self.signing_key.sign(digest_of("card", self.name, *public.values()))
         return Card.model_validate(public | {"name": self.name, "signature": signature.hex()})
 
+    def study_secret(self, study_id: str) -> bytes:
+        """Return the key of a private study's noise and sampling."""
+        return hmac.digest(bytes.fromhex(self.secret), digest_of("noise", study_id), "sha256")
+
     def pseudonym(self, *parts: str) -> str:
         """Return a token that only this site can connect with ``parts``."""
         return hmac.digest(bytes.fromhex(self.secret), digest_of("pseudonym", *parts), "sha256")[:16].hex()

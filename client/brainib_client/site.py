@@ -14,6 +14,7 @@ from brainib_client.gate import ReleaseGate, Roll, describe_cohort
 from brainib_client.group import Group
 from brainib_client.learner import Learner
 from brainib_client.masking import mask_sums
+from brainib_client.membership import margin_counts
 from brainib_core.evaluation.counts import exact_tally, histogram, summable_tally
 from brainib_core.protocol import requests
 from brainib_core.protocol.requests import ByClass, Classes, Request
@@ -103,6 +104,8 @@ class Site:
                 return self._counted(request, weights, exact_tally)
             case requests.Stratify():
                 return self._counted(request, weights, summable_tally)
+            case requests.Recall():
+                return margin_counts(self.name, self._study, self._engine, self.learner, request.jobs, weights)
             case requests.Rank():
                 return self.learner.rank(request.jobs, weights)
             case requests.Survey():

@@ -2,20 +2,17 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
-import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from brainib_core.evaluation.metrics import Metrics, OverallMetrics
 from brainib_core.files import write_atomically
-from brainib_core.model_file import save_model
-from brainib_core.model_header import Header
-from brainib_core.models.registry import build_model
+from brainib_core.models.registry import state_size
 from brainib_core.protocol.requests import Losses, Stage
 from brainib_core.protocol.study import Study
-from brainib_core.training.flat import FlatModel
 from brainib_server import rounds, selection
 from brainib_server.census import preparation_warning
 from brainib_server.census_taking import call_accounts, take_census
@@ -23,9 +20,12 @@ from brainib_server.checkpoint import Checkpoint, JobState, load_checkpoint, sav
 from brainib_server.evaluation import evaluate
 from brainib_server.explanations.record import save_explanations
 from brainib_server.federation import Federation, Observer
+from brainib_server.membership import measure_membership
+from brainib_server.private.conduct import conduct
 from brainib_server.results import Choice, Curve, Evaluation, RunResults
 from brainib_server.roster import Roster, call_roster, plan_jobs
 from brainib_server.run_folder import RunFolder
+from brainib_server.saving import save_models
 from brainib_server.seal import Seal
 
 OnRound = Callable[[Stage | Literal["explain"], Checkpoint], None]
@@ -50,8 +50,16 @@ def create_server_app(
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        flat = FlatModel(build_model(study.model, study.regions, study.extras))
-        federation = Federation(grid, study, len(flat.state), seal, observer or Observer())
+        size = state_size(study.model, study.regions, study.extras)
+        federation = Federation(grid, study, size, seal, observer or Observer())
+        if study.privacy:
+            results = conduct(federation, study, folder, partial(on_round, "model"), started)
+        else:
+            results = without_noise(federation)
+        write_atomically(folder.ledger, federation.ledger.model_dump_json(indent=1))
+        write_atomically(folder.results, results.model_dump_json(indent=1))
+
+    def without_noise(federation: Federation) -> RunResults:
         roster, region_digest = call_roster(federation, study)
         accounts = call_accounts(federation, study, roster)
         if warning := preparation_warning(study, accounts):
@@ -87,11 +95,10 @@ def create_server_app(
         trained: dict[Stage, list[JobState]] = {"model": train("model")}
         if choices:
             selection.centre(federation, study, roster, trained["model"], choices)
-        for state in trained["model"]:
-            header = Header(held_out=state.job.without, study=study, region_digest=region_digest)
-            save_model(folder.model(state.job.without), flat.named(torch.from_numpy(state.weights)), header)
+        save_models(folder, study, trained["model"], region_digest)
         checkpoint = checkpoints["model"]
         evaluation = _evaluation(federation, study, roster, checkpoint)
+        membership = measure_membership(federation, study, roster, checkpoint.jobs)
         if study.explain.enabled:
             from brainib_server.explanations.asking import explain  # scipy.stats takes most of a second to load.
 
@@ -102,10 +109,9 @@ def create_server_app(
             save_explanations(folder.explanations, explain(federation, study, roster, trained, evaluation))
         # Last, so that a run that is given up leaves no table for later ones to keep their distance from.
         write_atomically(folder.census, take_census(federation, study, roster, accounts).model_dump_json())
-        write_atomically(folder.ledger, federation.ledger.model_dump_json(indent=1))
         absent = Metrics(n=None, note=f"Took no part: fewer than {study.min_group} usable subjects.")
         solved = study.training.strategy == "lbfgs"
-        results = RunResults(
+        return RunResults(
             model=study.model.name,
             evaluate=study.evaluate,
             label=study.label,
@@ -121,8 +127,8 @@ def create_server_app(
             subgroups=evaluation.subgroups,
             selection=list(choices.values()),
             curves=[_curve(state) for state in checkpoint.jobs],
+            membership=membership,
         )
-        write_atomically(folder.results, results.model_dump_json(indent=1))
 
     return app
 

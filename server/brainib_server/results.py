@@ -7,6 +7,7 @@ import pandas as pd
 from pydantic import BaseModel, ValidationError
 
 from brainib_core.errors import BrainibError
+from brainib_core.evaluation.membership import Membership
 from brainib_core.evaluation.metrics import Metrics, OverallMetrics
 from brainib_core.protocol.study import Label
 
@@ -52,6 +53,20 @@ class Choice(BaseModel):
     inner_auc: float | None
 
 
+class Guarantee(BaseModel):
+    """Differential privacy for each subject over the whole study.
+
+    ``epsilon_alone`` holds even if every other site adds no noise. ``trained_on`` is a noisy count.
+    """
+
+    epsilon: float
+    delta: float
+    relies_on_other_sites: bool
+    epsilon_alone: float
+    noise_multipliers: dict[str, float]
+    trained_on: int
+
+
 class RunResults(BaseModel):
     """A finished run. ``converged`` is None for the strategies that simply run all their rounds.
 
@@ -75,6 +90,8 @@ class RunResults(BaseModel):
     validation: dict[str, Metrics] = {}
     subgroups: dict[str, Metrics] = {}
     selection: list[Choice] = []
+    membership: Membership | None = None
+    privacy: Guarantee | None = None
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -95,4 +112,6 @@ def read_results(path: Path) -> RunResults:
 def curve_table(results: RunResults) -> pd.DataFrame:
     """Return the training losses, with one row for each job and round."""
     tables = [pd.DataFrame(curve.model_dump()) for curve in results.curves]
+    if not tables:
+        return pd.DataFrame(columns=["round", *Curve.model_fields])
     return pd.concat(table.set_axis(table.index + 1) for table in tables).reset_index(names="round")

@@ -1,6 +1,7 @@
 """Who takes part, and the jobs that follow from that."""
 
 from collections import defaultdict
+from collections.abc import Collection
 
 from brainib_core.errors import BrainibError, listed
 from brainib_core.protocol.jobs import planned_jobs
@@ -11,16 +12,29 @@ from brainib_server.federation import Federation, Question
 Roster = dict[str, Description]
 
 
+def call_sites(federation: Federation, study: Study) -> tuple[Roster, tuple[int, ...]]:
+    """Return what every site says of its cohort, and the digest of their regions' names."""
+    replies = federation.each(dict.fromkeys(federation.sites, Question(Describe(study=study.digest()))))
+    digest = _common_regions({site: tuple(map(int, reply[-REGION_WORDS:])) for site, reply in replies.items()})
+    return {
+        site: Description(int(size), Classes(int(classes))) for site, (size, classes, *_) in replies.items()
+    }, digest
+
+
 def call_roster(federation: Federation, study: Study) -> tuple[Roster, tuple[int, ...]]:
     """Return the sites that have enough subjects to take part, and the digest of their regions' names.
 
     The largest come first, since they take the longest.
     """
-    replies = federation.each(dict.fromkeys(federation.sites, Question(Describe(study=study.digest()))))
-    digest = _common_regions({site: tuple(map(int, reply[-REGION_WORDS:])) for site, reply in replies.items()})
-    sites = {site: Description(int(size), Classes(int(classes))) for site, (size, classes, *_) in replies.items()}
+    sites, digest = call_sites(federation, study)
     roster = {site: sites[site] for site in sorted(sites, key=lambda site: -sites[site].subjects)}
     roster = {site: cohort for site, cohort in roster.items() if cohort.subjects}
+    require_sites(study, roster)
+    return roster, digest
+
+
+def require_sites(study: Study, roster: Collection[str]) -> None:
+    """Refuse a study for which too few sites have enough subjects."""
     if not roster:
         raise BrainibError(
             f"No site has min_group = {study.min_group} usable subjects. Check the site column and the exclusions."
@@ -30,7 +44,6 @@ def call_roster(federation: Federation, study: Study) -> tuple[Roster, tuple[int
             f"Leave-one-site-out needs two sites with at least {study.min_group} usable subjects, and there "
             f"is only {listed(roster)}. Check the site column, or split its subjects: --evaluate kfold."
         )
-    return roster, digest
 
 
 def plan_jobs(roster: Roster, study: Study, stage: Stage, min_sites: int) -> list[Job]:

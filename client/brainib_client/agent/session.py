@@ -7,12 +7,14 @@ from brainib_client.agent.replies import Place, Replies
 from brainib_client.cohort import Cohort
 from brainib_client.consent import rules
 from brainib_client.consent.approvals import Approval, Approvals
+from brainib_client.consent.budget import budget_objection
 from brainib_client.consent.history import history_of
 from brainib_client.consent.members import as_pinned, members_of
 from brainib_client.consent.review import labelled_cohort
 from brainib_client.engine import Engine
 from brainib_client.folder import SiteFolder
 from brainib_client.gate import Roll
+from brainib_client.private.site import PrivateSite
 from brainib_client.site import Site
 from brainib_core.errors import BrainibError
 from brainib_core.logs import log
@@ -52,19 +54,23 @@ class Session:
         self._file = Approvals(folder).file(approval.id)
         self._stamp = folder.stamp(self._file)
         proposal, policy = approval.proposal, folder.settings().policy
+        approvals = Approvals(folder).all()
         enforce(
             rules.policy_objection(proposal, policy, exposed=approval.exposed),
+            budget_objection(proposal, policy, approvals),
             rules.model_objection(proposal.study),
             rules.data_objection(proposal.study, folder.store().manifest),
         )
         cohort = self._pinned_cohort()
         self.replies = Replies(self._file.with_name("replies"))
         # Only the loaded study can release anything, so this holds for as long as the session does.
-        history = history_of(proposal, approval.members, Approvals(folder).all(), policy.min_sites)
+        history = history_of(proposal, approval.members, approvals, policy.min_sites)
         roll = Roll(proposal.sites, proposal.min_sites)
         with ExitStack() as stack:
             engine = stack.enter_context(Engine(proposal.study, hardware))
-            self.site = Site(folder.keys.name, cohort, proposal.study, engine, roll, history)
+            given = folder.keys.name, cohort, proposal.study, engine, roll
+            secret = folder.keys.study_secret(approval.id)
+            self.site = PrivateSite(*given, secret) if proposal.study.privacy else Site(*given, history)
             self.close = stack.pop_all().close
         log.info("Study %s is loaded (%s).", approval.id, hardware)
 
@@ -85,7 +91,9 @@ class Session:
         if isinstance(request, PerSite):
             return vector
         # A round's masks cancel only if every site got the same weights. In evaluation each gets its own fold's.
-        content = digest.hex() if isinstance(request, Train | Level | Rank | Pool) else ""
+        # Shares of noise add up only if they answer one question.
+        alike = self.approval.proposal.study.privacy or isinstance(request, Train | Level | Rank | Pool)
+        content = digest.hex() if alike else ""
         return self._masks.apply(vector, digest_of("mask", self.approval.id, *self.place(request), content))
 
     def mark_released(self, request: Request) -> None:
@@ -93,7 +101,7 @@ class Session:
         self._mark(summed=not isinstance(request, Describe | Account))
         if isinstance(request, Compare) and request.counted:  # Its covariates tell as much as Table 1.
             request = Tabulate(study=request.study)
-        if isinstance(request, Counting):
+        if isinstance(request, Counting) and isinstance(self.site, Site):
             self._save(told=self.site.census.told(request, self.site.name, self.approval.told))
 
     def _mark(self, *, summed: bool) -> None:
@@ -104,6 +112,7 @@ class Session:
         enforce(
             None if approval.released else rules.cohort_objection(approval.proposal.study, approval.members, others),
             rules.seed_objection(approval.proposal, others),
+            budget_objection(approval.proposal, self._folder.settings().policy, others),
             rules.protocol_objection(approval.proposal.study, approval.members, others),
         )
         self._save(released=True, summed=summed)

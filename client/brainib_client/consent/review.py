@@ -9,6 +9,7 @@ from brainib_client.census import History, Told
 from brainib_client.cohort import Cohort, LabelCodes, select_cohort
 from brainib_client.consent import rules
 from brainib_client.consent.approvals import Approval, Approvals, parse_proposal
+from brainib_client.consent.budget import budget_objection
 from brainib_client.consent.history import history_of
 from brainib_client.consent.members import Members, as_pinned, earlier_divisions, members_of, narrowed, next_to_trim
 from brainib_client.exclusions import Exclusion
@@ -93,6 +94,7 @@ def review(
         rules.data_objection(study, cohort.store.manifest),
         rules.model_objection(study),
         rules.policy_objection(proposal, policy, exposed=accept_exposure),
+        budget_objection(proposal, policy, approvals),
         None if pinned and pinned.summed else rules.seed_objection(proposal, approvals),
         None if pinned and pinned.summed else rules.protocol_objection(study, members, approvals),
         None if pinned and pinned.released else rules.cohort_objection(study, members, approvals),

@@ -152,11 +152,12 @@ def least_group(study: Study, released: Sequence[Approval]) -> int:
 def protocol_objection(study: Study, members: Members, approvals: Sequence[Approval]) -> Objection | None:
     """Check that a small class is not scored in one study and left out of another, which would give its size."""
     classes = [people(m for m in members.values() if m and m.positive == side) for side in (False, True)]
-    if not 0 < min(classes) < study.min_group or study.evaluate == "none":
+    if not 0 < min(classes) < study.min_group or study.evaluate == "none" or study.privacy:
         return None
     for approval in approvals:
         earlier = approval.proposal.study
-        if approval.summed and earlier.evaluate != "none" and earlier.in_blocks != study.in_blocks:
+        scored = approval.summed and earlier.evaluate != "none" and not earlier.privacy
+        if scored and earlier.in_blocks != study.in_blocks:
             return Objection(
                 Code.AGAINST_POLICY,
                 f"A class here is small, and study {approval.id} used {earlier.evaluate}. Its figures less those of "

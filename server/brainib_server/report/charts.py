@@ -19,7 +19,8 @@ def charts(run: Run, tables: Mapping[str, pd.DataFrame]) -> Iterator[tuple[str, 
         yield "forest", _forest(run)
     if "roc" in tables:
         yield "roc-calibration", _roc_and_calibration(tables["roc"], tables["calibration"])
-    yield "training", _training(run)
+    if run.results.curves:
+        yield "training", _training(run)
     if run.explanations and run.explanations.summary.fidelity:
         yield "fidelity", _fidelity(run.explanations.summary)
 

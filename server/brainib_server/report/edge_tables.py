@@ -58,7 +58,8 @@ def _ranking(edges: pd.DataFrame, view: ViewPart, classes: dict[int, str]) -> pd
         table["mask"] = arrays["connection_masks"].sum(axis=(0, 1)) / view.members.sum()
     table.insert(2, "importance", arrays["importance"])
     table.insert(3, "direction", way.astype(int))
-    table["mean_z"] = arrays["connectivity"]
+    if "connectivity" in arrays:
+        table["mean_z"] = arrays["connectivity"]
     if "repeats" in arrays:
         table["repeats"] = arrays["repeats"]
     if "effect" in arrays:

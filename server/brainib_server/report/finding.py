@@ -30,6 +30,8 @@ def finding(results: RunResults) -> Finding:
     if results.evaluate == "none":
         detail = "Nobody was held out, so this run cannot say how well the model works. Use --evaluate loso or kfold."
         return Finding(None, "The model was trained, but not tested.", detail)
+    if results.privacy:
+        return _through_noise(results, classes)
     if (auc := overall.within_site_auc) is None:
         detail = (
             "No site has reportable figures for both classes. A comparison across sites could reflect their scanners "
@@ -48,9 +50,25 @@ def finding(results: RunResults) -> Finding:
     return Finding(False, f"There is no evidence of a signal that tells {classes}.", detail)
 
 
+def _through_noise(results: RunResults, classes: str) -> Finding:
+    """A private study has the overall AUC only."""
+    if not (limits := results.overall.confidence_intervals.get("auc")):
+        detail = f"{results.overall.note} It takes more subjects, a larger --epsilon, or --noise shared."
+        return Finding(None, "There is no evidence of a signal: the noise hides any.", detail)
+    detail = (
+        f"In subjects that the model never saw, the AUC is {results.overall.auc:.3f} (95% CI {limits[0]:.3f} to "
+        f"{limits[1]:.3f}). Chance is 0.5."
+    )
+    if len(results.sites) > 1:
+        detail += " It also compares subjects across sites, so sites that differ in their mix of classes can raise it."
+    if limits[0] > 0.5:
+        return Finding(True, f"The model tells {classes} better than chance.", detail)
+    return Finding(False, f"There is no evidence of a signal that tells {classes}.", detail)
+
+
 def on_folds(study: Study, results: RunResults) -> list[str]:
     """Describe a k-fold or holdout evaluation, with the spread of its folds."""
-    if not study.in_blocks:
+    if not study.in_blocks or study.privacy:
         return []
     count, repeats = study.folds.count, study.folds.repeats
     kind = (

@@ -14,10 +14,10 @@ from rich.filesize import decimal
 from brainib_core.explain import plan
 from brainib_core.explain.perturbation import perturbed_regions
 from brainib_core.files import write_atomically
-from brainib_core.protocol import inner_folds
+from brainib_core.protocol import inner_folds, privacy
 from brainib_core.spreadsheets import write_csv
 from brainib_server.census import preparation_warning
-from brainib_server.report import choices, features, finding
+from brainib_server.report import choices, features, finding, leakage
 from brainib_server.report.charts import charts
 from brainib_server.report.cohort_tables import cohort_tables
 from brainib_server.report.confound_tables import confound_tables
@@ -87,6 +87,9 @@ def _page(run: Run, tables: Mapping[str, pd.DataFrame], figures: Mapping[str, st
         on_preparation=run.census and preparation_warning(run.study, run.census.accounts),
         table_one=run.census and TableOne(run, run.census),
         follows=finding.follows,
+        on_membership=leakage.on_membership(run.results),
+        on_guarantee=leakage.on_guarantee(run.study, run.results),
+        private_bins=privacy.BINS,
         tables=tables,
         figures=figures,
         scenes={view.number: scene(view) for view in run.views if view.regions.coordinates},

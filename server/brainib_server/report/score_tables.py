@@ -19,13 +19,17 @@ _CALIBRATION_GROUPS = 8
 def score_tables(run: Run) -> dict[str, pd.DataFrame]:
     """Return each table that the run has rows for."""
     results = run.results
-    groups = {
+    groups: dict[str, tuple[str, Mapping[str, Metrics]]] = {
         "sites": ("site", results.sites),
         "subgroups": ("subgroup", results.subgroups),
         "folds": ("fold", results.folds),
         "validation": ("fold", results.validation),
     }
-    tables = {name: _figures(*group) for name, group in groups.items() if group[1]} | {"curves": curve_table(results)}
+    if results.privacy:
+        groups = {"overall": ("group", {"all": results.overall})}
+    tables = {name: _figures(*group) for name, group in groups.items() if group[1]}
+    if results.curves:
+        tables["curves"] = curve_table(results)
     if results.score_histogram and np.sum(results.score_histogram, axis=1).all():
         counts, log_odds = np.array(results.score_histogram), BOUNDARIES + mean_prior(run.study, results)
         tables |= {"roc": _roc(counts, log_odds), "calibration": _calibration(counts, log_odds, run.study.min_group)}

@@ -1,0 +1,1 @@
+"""Differential privacy for each subject: how much noise a study needs, and figures from noisy counts."""
