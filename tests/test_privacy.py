@@ -88,6 +88,7 @@ def test_no_id_or_path_is_in_a_reply_or_outside_the_sites_folder(cohort, tmp_pat
         "level",
         "evaluate",
         "measure",
+        "recall",
         "rank",
         "survey",
         "compare",

@@ -51,7 +51,8 @@ def harvard_oxford_systems(real_data, out, traffic, sites):
         elif request["kind"] == "measure":
             counts += [(home == site) & (y == label) for label in (0, 1)]
     census = {"account", "tabulate", "pool"}  # These cut the classes by sex, which test_census.py covers.
-    assert {request["kind"] for _, request, _ in traffic} == {"describe", "train", "evaluate", "measure", *census}
+    whole_sites = {"describe", "train", "evaluate", "recall"}
+    assert {request["kind"] for _, request, _ in traffic} == {"measure", *whole_sites, *census}
     return np.array(counts), [np.array(rows) & has for has in np.unique(observed, axis=1).T]
 
 
