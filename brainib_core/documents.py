@@ -11,6 +11,7 @@ from brainib_core.errors import BrainibError
 from brainib_core.files import is_present
 
 MAX_DOCUMENT_BYTES = 1_000_000
+_MOST_PROBLEMS, _LONGEST_PROBLEM = 30, 600
 _TYPING_SLIPS = {
     r'"[^"]*\\': "Put a Windows path in single quotes, or write it with /",
     "[\u2018\u2019\u201c\u201d\u201e]": "Use straight quotes, not a word processor's",
@@ -36,7 +37,7 @@ def read_toml(path: Path, kind: str) -> dict[str, Any]:
     text = read_document(path, kind)
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         line = "".join(text.split("\n")[getattr(error, "lineno", 0) - 1 :][:1])
         remedy = next((advice for mark, advice in _TYPING_SLIPS.items() if re.search(mark, line)), "Correct that line")
         raise BrainibError(f"{path} is not valid TOML: {error}. {remedy}.") from None
@@ -65,7 +66,9 @@ def validate[Model: BaseModel](model: type[Model], given: dict[str, Any], subjec
     try:
         return model.model_validate(given)
     except ValidationError as error:
-        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
+        problems = "".join(
+            f"\n  {_describe(problem)[:_LONGEST_PROBLEM]}" for problem in error.errors()[:_MOST_PROBLEMS]
+        )
         raise BrainibError(f"{subject} are wrong (see docs/settings.md):{problems}") from None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -32,5 +32,5 @@ def read_arrays[Header: BaseModel](
         with safe_open(path, "np") as file:
             header = kind.model_validate_json((file.metadata() or {}).get(_KEY, ""))
             return header, {name: file.get_tensor(name) for name in ([] if header_only else file.keys())}
-    except (OSError, SafetensorError, ValidationError) as error:
+    except (OSError, SafetensorError, ValueError, TypeError, AttributeError) as error:  # numpy lacks some types.
         raise BrainibError(problem) from error

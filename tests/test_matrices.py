@@ -1,13 +1,16 @@
 """Ready connectivity, however it was saved, gives the time series' own edges."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 from nilearn.connectome import sym_matrix_to_vec
-from scipy.io import savemat
+from scipy.io import matlab, savemat
 from scipy.spatial.distance import squareform
 
 import brainib
+from brainib_client import mat5
 from brainib_client.cache import Cache
 from brainib_client.exclusions import Unusable
 from brainib_client.finding.runs import Run
@@ -126,3 +129,22 @@ def test_sites_that_hold_time_series_r_and_z_give_the_same_study(cohort, clean, 
 def test_a_damaged_matrix_is_not_taken_for_a_time_series(tmp_path, damage):
     with pytest.raises(Unusable, match="nearly a symmetric matrix"):
         read(tmp_path, "a.npy", lambda path, r: np.save(path, damage(r)), layout="time-by-regions")
+
+
+def test_files_that_matlab_wrote_are_read_as_scipy_reads_them():
+    """SciPy ships files of every version, byte order and class."""
+    compared = 0
+    for path in Path(matlab.__file__).with_name("tests").glob("data/test*_[5-7]*.mat"):
+        if "hdf5" in path.name or "string" in path.name:  # SciPy cannot list those.
+            continue
+        ours = {one.name: one for one in mat5.variables(path.read_bytes()) if one}
+        listed = {
+            name for name, _, kind in matlab.whosmat(path) if kind.startswith(("double", "single", "int", "uint"))
+        }
+        assert set(ours) == listed - {"__function_workspace__"}
+        for name, theirs in matlab.loadmat(path, variable_names=list(ours)).items():
+            if name in ours and not np.iscomplexobj(theirs):
+                np.testing.assert_array_equal(ours[name].read(), theirs, strict=True)
+                compared += 1
+    if not compared:
+        pytest.skip("this SciPy has no test data")

@@ -15,7 +15,7 @@ from brainib_client.layout import ViewFormat, select_columns
 from brainib_client.matrices import is_matrix, refuse_damaged_matrix
 from brainib_client.pieces import Array, Piece, Prepared, joined
 from brainib_client.store import Quality, Scan
-from brainib_client.timeseries import read_series
+from brainib_client.timeseries import check_tsv, read_series
 from brainib_core.protocol.denoising import Denoising
 from brainib_core.protocol.study import Graphs
 
@@ -110,6 +110,7 @@ def _displacement_column(path: Path | None) -> Array | None:
     if path is None:
         return None
     try:
+        check_tsv(path)
         return pd.read_csv(path, sep="\t", usecols=["framewise_displacement"], dtype=float).to_numpy().ravel()
     except (OSError, ValueError) as error:
         raise Unusable(BAD_CONFOUNDS, f"{path.name}: {error}") from error

@@ -7,15 +7,16 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Literal
+from typing import TYPE_CHECKING, BinaryIO, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from brainib_client.exclusions import Exclusion
+from brainib_client.npy import map_array
 from brainib_core.connectome.connectivity import edge_count
 from brainib_core.errors import BrainibError
 from brainib_core.files import replacing, write_atomically
@@ -55,7 +56,7 @@ class Scan(BaseModel):
     """
 
     file: str
-    volumes: int
+    volumes: int = Field(ge=0)
     missing_regions: list[int]
     digest: str
     runs: int = 1
@@ -86,6 +87,12 @@ class Manifest(BaseModel):
     exclusions: list[Exclusion]
     region_names: list[tuple[str, ...] | None] = []
     denoising: Denoising | None = None
+
+    @model_validator(mode="after")
+    def _has_every_view(self) -> Self:
+        if not self.views or any(len(subject.scans) != len(self.views) for subject in self.subjects):
+            raise ValueError("each subject has one scan in each view")
+        return self
 
     def region_digest(self) -> tuple[int, int]:
         """Return the two words by which the coordinator finds sites whose regions disagree."""
@@ -141,12 +148,13 @@ class Store:
 
     def connectivity(self, view: int = 0) -> NDArray[np.float32]:
         """Return Fisher z as [subjects, edges]: the upper triangle row by row, NaN where missing."""
-        return self._array(f"connectivity-{view}.npy")
+        shape = len(self.manifest.subjects), edge_count(self.manifest.views[view].regions)
+        return self._array(f"connectivity-{view}.npy", shape)
 
     def timeseries(self, view: int = 0) -> list[NDArray[np.float32]]:
         """Return each subject's time x regions series."""
-        volumes = self._array(f"timeseries-{view}.npy")
-        ends = itertools.accumulate((subject.scans[view].volumes for subject in self.manifest.subjects), initial=0)
+        ends = [0, *itertools.accumulate(subject.scans[view].volumes for subject in self.manifest.subjects)]
+        volumes = self._array(f"timeseries-{view}.npy", (ends[-1], self.manifest.views[view].regions))
         return [volumes[start:stop] for start, stop in itertools.pairwise(ends)]
 
     def graphs(self, view: int = 0) -> list[Data]:
@@ -175,11 +183,11 @@ class Store:
             graphs.append(Data(x=x, edge_index=kept.nonzero().T, edge_attr=x[kept][:, None], subject=subject.id))
         return graphs
 
-    def _array(self, name: str) -> NDArray[np.float32]:
-        try:
-            return np.asarray(np.load(self.path / name, mmap_mode="r"))
-        except (OSError, ValueError, EOFError) as error:
-            raise BrainibError(f"{self.path / name} is damaged. Delete its folder and run again.") from error
+    def _array(self, name: str, shape: tuple[int, int]) -> NDArray[np.float32]:
+        with suppress(OSError, ValueError):
+            if (array := map_array(self.path / name)).shape == shape and array.dtype == _DTYPE:
+                return array
+        raise BrainibError(f"{self.path / name} is damaged. Delete its folder and run again.")
 
 
 @contextmanager

@@ -20,6 +20,8 @@ from brainib_core.files import is_present
 MAX_BYTES = 100_000_000
 MAX_CELLS = 20_000_000
 _MAX_TITLE_ROWS = 50
+_MAX_SHEET_ROWS = 2**20  # Excel's own limit.
+_UNPACKED_ANYWAY, _MAX_PACKING = 5_000_000, 50
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-9999", "-999", "[]", ".", "-", "?"}
 
 Row = dict[str, str]
@@ -34,7 +36,7 @@ def column_key(name: str) -> str:
 def value_key(value: str) -> str:
     """Reduce a code to what identifies it: ``1``, ``01``, ``1.0`` and ``1,0`` are one code."""
     text = " ".join(value.casefold().replace("\N{MINUS SIGN}", "-").lstrip("'").split())
-    whole = re.fullmatch(r"(?:\+|(-))?0*(\d+)(?:[.,]0+)?", text)
+    whole = re.fullmatch(r"(?:\+|(-))?(?>0*(?=\d))(\d+)(?:[.,]0+)?", text)
     return "".join(whole.groups("")) if whole else text
 
 
@@ -130,6 +132,7 @@ def _stacked(tables: Sequence[Table]) -> Table:
     """Match the columns by name. One that a table lacks is empty in its rows."""
     spelling = {column_key(name): name for table in reversed(tables) for name in table.columns}
     columns = list(dict.fromkeys(spelling[column_key(name)] for table in tables for name in table.columns))
+    _check_size(tables[0].path, len(columns) * sum(len(table.rows) for table in tables), MAX_CELLS, "cells")
     rows = [
         dict.fromkeys(columns, "") | {spelling[column_key(name)]: cell for name, cell in row.items()}
         for table in tables
@@ -155,7 +158,7 @@ def _holds_rows(cell: str, width: int) -> bool:
 def _table(path: Path, header: list[str], body: Iterable[list[str]]) -> Table:
     names = [name for name in header if name]
     repeated = {name for name, same in itertools.groupby(sorted(names)) if len(list(same)) > 1}
-    rows: list[Row] = []
+    lines: list[list[str]] = []
     for cells in body:
         if cells == header:  # Tables pasted one under another.
             continue
@@ -166,11 +169,12 @@ def _table(path: Path, header: list[str], body: Iterable[list[str]]) -> Table:
                 f"{path.name}: the row that starts {listed(cells[:3])} has {len(cells)} cells, and the header "
                 f"has {len(header)}. Put quotes around cells that contain the separator, such as decimal commas."
             )
-        pairs = itertools.zip_longest(header, cells[: len(header)], fillvalue="")
-        rows.append({name: cell for name, cell in pairs if name and name not in repeated})
-        _check_size(path, len(rows) * len(header), MAX_CELLS, "cells")
-    if not rows:
+        lines.append(cells[: len(header)])
+        _check_size(path, len(lines) * len(header), MAX_CELLS, "cells")
+    if not lines:
         raise BrainibError(f"{path.name} has a header but no rows under it. Check the file.")
+    filled = (itertools.zip_longest(header, cells, fillvalue="") for cells in lines)
+    rows = [{name: cell for name, cell in pairs if name and name not in repeated} for pairs in filled]
     return Table(path, list(dict.fromkeys(names)), repeated, rows)
 
 
@@ -202,14 +206,26 @@ def _sheets(path: Path) -> Iterator[tuple[str, Iterator[list[str]]]]:
 
     try:
         with zipfile.ZipFile(path) as archive:
-            _check_size(path, sum(part.file_size for part in archive.infolist()), 5 * MAX_BYTES, "bytes unpacked")
+            unpacked = sum(part.file_size for part in archive.infolist())
+        _check_size(path, unpacked, 5 * MAX_BYTES, "bytes unpacked")
+        if unpacked > max(_UNPACKED_ANYWAY, _MAX_PACKING * path.stat().st_size):
+            raise BrainibError(f"{path.name} unpacks to more than {_MAX_PACKING} times its size. Save it as CSV.")
         workbook = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-        sheets = []
+        sheets, cells = [], 0
         for sheet in workbook.worksheets:
             sheet.reset_dimensions()  # Some programs write wrong ones.
-            rows = list(_cleaned(sheet.iter_rows(values_only=True)))
+            rows: list[list[str]] = []
+            # One cell at a far address makes openpyxl yield every row and column before it.
+            for count, row in enumerate(sheet.iter_rows(values_only=True), start=1):
+                rows += _cleaned([row]) if row.count(None) < len(row) else ()
+                cells += len(row) or 1
+                _check_size(path, count, _MAX_SHEET_ROWS, "rows")
+                _check_size(path, cells, MAX_CELLS, "cells")
             width = max(map(len, rows), default=0)
+            _check_size(path, cells := cells + sum(width - len(row) for row in rows), MAX_CELLS, "cells")
             sheets.append((sheet.title, iter([row + [""] * (width - len(row)) for row in rows])))
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+    except BrainibError, MemoryError, PermissionError:
+        raise
+    except Exception as error:  # zipfile and openpyxl raise a dozen kinds for damaged files.
         raise BrainibError(f"{path.name} is not a readable workbook. Save it again, as .xlsx or CSV.") from error
     return iter(sheets)

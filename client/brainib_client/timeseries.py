@@ -13,12 +13,15 @@ from numpy.typing import NDArray
 
 from brainib_client.exclusions import UNREADABLE, Unusable
 from brainib_client.matlab import read_variable
+from brainib_client.npy import map_array
 from brainib_client.table import column_key
 
 MAX_BYTES = 250_000_000
+_MAX_COLUMNS = 10_000
+_LONGEST_CAUSE = 500
 
 _MISSING = ("", "na", "NA", "n/a", "N/A", "#N/A", "nan", "NaN", "NAN", "-nan")
-_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?)", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf(inity)?)", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _INDEX_NAMES = {"", "unnamed0", "index", "time", "times", "t", "tr", "volume", "vol", "timepoint", "frame"}
 # What pandas, R and MATLAB call columns that have no names, and the usual names of time points.
@@ -38,11 +41,9 @@ class Series(NamedTuple):
 def read_series(path: Path, least_columns: int = 1) -> Series:
     """Read a file, or raise ``Unusable`` with the cause. None of ``least_columns`` is mistaken for an index."""
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
+        _check_size(path)
         if path.suffix.casefold() == ".npy":
-            # Mapping checks the header's claims against the file before anything is allocated, and never unpickles.
-            series = _from_array(np.lib.format.open_memmap(path, mode="r"))
+            series = _from_array(map_array(path))
         elif path.suffix.casefold() == ".mat":
             series = _from_array(read_variable(path, MAX_BYTES // 8))
         else:
@@ -52,8 +53,25 @@ def read_series(path: Path, least_columns: int = 1) -> Series:
             shape = f"{len(values)} x {values.shape[1]}"
             raise ValueError(f"it holds {shape} values, which is no time series per region and no matrix's triangle")
     except (OSError, ValueError, EOFError) as error:
-        raise Unusable(UNREADABLE, f"{path.name}: {error}") from error
+        raise Unusable(UNREADABLE, f"{path.name}: {str(error)[:_LONGEST_CAUSE]}") from error
     return series
+
+
+def check_tsv(path: Path) -> None:
+    """Raise ``ValueError`` for a table that pandas would fill out to far more cells than the file has."""
+    _check_size(path)
+    lines = (data := path.read_bytes()).splitlines()
+    if b'"' in data and any(line.count(b'"') % 2 for line in lines):
+        raise ValueError("it has an unclosed quote")
+    if (width := 1 + max((line.count(b"\t") for line in lines), default=0)) > _MAX_COLUMNS:
+        raise ValueError(f"it has more than {_MAX_COLUMNS:,} columns")
+    if width * sum(map(bool, lines)) > 2 * len(data):
+        raise ValueError("most of its rows are shorter than the longest")
+
+
+def _check_size(path: Path) -> None:
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
 
 
 def triangle_side(count: int) -> int | None:
@@ -64,8 +82,10 @@ def triangle_side(count: int) -> int | None:
 
 def _from_array(array: NDArray[Any]) -> Series:
     array = np.atleast_2d(array.squeeze())
-    if array.ndim != 2 or array.dtype.kind not in "fiu":
+    if array.ndim != 2 or not array.size or array.dtype.kind not in "fiu":
         raise ValueError(f"expected a matrix of numbers, found shape {array.shape} of {array.dtype}")
+    if array.size > MAX_BYTES // 8:
+        raise ValueError(f"its array has more than {MAX_BYTES // 8:,} values")
     return Series(np.array(array, dtype=np.float64))
 
 

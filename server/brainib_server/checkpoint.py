@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from brainib_core.errors import BrainibError
 from brainib_core.protocol.requests import LOSSES, Job
 from brainib_core.tensor_files import read_arrays, write_arrays
 from brainib_server.strategies.base import Memory, Vector
@@ -58,8 +59,14 @@ def load_checkpoint(path: Path) -> Checkpoint:
     problem = f"The checkpoint {path} is damaged, or a newer version wrote it. Delete it to start again."
     (header, stored), states = read_arrays(_Header, path, problem), []
     for index, (job, converged, names) in enumerate(header.jobs):
-        arrays = {name: stored[f"{index}/{name}"] for name in ("weights", "losses", *names)}
-        states.append(JobState(job, arrays.pop("weights"), converged, arrays.pop("losses"), arrays))
+        try:
+            arrays = {name: stored[f"{index}/{name}"] for name in ("weights", "losses", *names)}
+        except KeyError:
+            raise BrainibError(problem) from None
+        weights, losses = arrays.pop("weights"), arrays.pop("losses")
+        if (weights.ndim, weights.dtype.kind, losses.shape[1:]) != (1, "f", (LOSSES,)):
+            raise BrainibError(problem)
+        states.append(JobState(job, weights, converged, losses, arrays))
     return Checkpoint(
         states, header.round, header.seconds, {name: own for name, own in stored.items() if "/" not in name}
     )

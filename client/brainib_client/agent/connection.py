@@ -108,7 +108,7 @@ class Connection:
         try:
             messages = fleet_pb2.PullMessagesResponse.FromString(body).messages_list
             return message_from_proto(messages[0]) if messages else None
-        except DecodeError, ValueError, TypeError, KeyError:
+        except DecodeError, ValueError, TypeError, KeyError, AttributeError:
             raise Refusal(Code.MALFORMED_REQUEST) from None
 
     def send(self, reply: Message) -> None:

@@ -67,11 +67,15 @@ class Labels(Atlas):
     def voxels(self, grid: Grid) -> list[Indices]:
         import nibabel
         from nilearn.image import resample_img
+        from nilearn.image.resampling import BoundingBoxError
 
         numbers = self._numbers
         if not grid.equals(self.grid):
             image = nibabel.Nifti1Image(numbers, self.grid.affine)
-            numbers = np.asarray(resample_img(image, grid.affine, grid.shape, interpolation="nearest").dataobj)
+            try:
+                numbers = np.asarray(resample_img(image, grid.affine, grid.shape, interpolation="nearest").dataobj)
+            except BoundingBoxError:  # The two do not overlap.
+                numbers = np.zeros(grid.shape, numbers.dtype)
         inside = np.flatnonzero(flat := numbers.ravel(order="F"))
         sizes = np.bincount(flat[inside], minlength=len(self.regions.names) + 1)
         return np.split(inside[flat[inside].argsort(kind="stable")], sizes.cumsum()[1:-1])

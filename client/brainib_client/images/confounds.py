@@ -14,7 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from brainib_client.exclusions import BAD_CONFOUNDS, Unusable
-from brainib_client.timeseries import MAX_BYTES, read_series
+from brainib_client.timeseries import check_tsv, read_series
 from brainib_core.protocol.denoising import Denoising
 
 _PARAMETERS = ("trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z")
@@ -74,8 +74,7 @@ def read_fmriprep(path: Path, recipe: Denoising) -> Confounds:
 
     strategy = ["motion", *["wm_csf"] * recipe.tissue, *["global_signal"] * recipe.global_signal]
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")
+        check_tsv(path)
         # nilearn finds the file by an image's name, and gives up where a subject has task-rest beside task-rest_acq-x.
         with tempfile.TemporaryDirectory() as alone, quiet_nilearn():
             shutil.copyfile(path, Path(alone, "sub-x_desc-confounds_timeseries.tsv"))

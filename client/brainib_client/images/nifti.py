@@ -19,6 +19,7 @@ MAX_VOXELS = 20_000_000
 MAX_VOLUMES = 10_000
 MAX_BYTES = 50_000_000_000
 _MAX_OFFSET = 100_000_000
+_MAX_SIDE = 2_048
 _READ_AHEAD, _READ_AHEAD_VOXELS = 8, 8_000_000
 _BEST_DEFLATE = 1_032
 _SECONDS = {"sec": 1.0, "msec": 1e-3, "usec": 1e-6}
@@ -109,6 +110,8 @@ def read_header(path: Path) -> Header:
         if voxels > MAX_VOXELS or shape[3] > MAX_VOLUMES or total > MAX_BYTES or offset > _MAX_OFFSET:
             limits = f"{MAX_VOXELS:,} voxels, {MAX_VOLUMES:,} volumes and {MAX_BYTES // 10**9} GB"
             raise ValueError(f"{claim}, and the limits are {limits}")
+        if max(shape[:3]) > _MAX_SIDE:
+            raise ValueError(f"{claim}, and the limit is {_MAX_SIDE:,} voxels a side")
         if offset + total > size * (_BEST_DEFLATE if packed else 1):
             raise ValueError(f"{claim}, more than its {size:,} bytes can hold. Copy it again")
         if not (np.isfinite(affine).all() and 1e-3 < abs(np.linalg.det(affine)) < 1e5):

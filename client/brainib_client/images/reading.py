@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from brainib_client.cache import Cache
-from brainib_client.exclusions import BAD_CONFOUNDS, NO_REPETITION_TIME, POOR_COVERAGE, Unusable
+from brainib_client.exclusions import BAD_CONFOUNDS, NO_REPETITION_TIME, POOR_COVERAGE, UNREADABLE, Unusable
 from brainib_client.finding.runs import Run
 from brainib_client.images import confounds, nifti, sidecars
 from brainib_client.images.atlases import Atlas
@@ -15,6 +15,8 @@ from brainib_client.images.signals import Extraction, needs_normalising, run_sig
 from brainib_client.pieces import Piece
 from brainib_client.store import Quality
 from brainib_core.protocol.denoising import Denoising, Preparation
+
+_THINNEST_VOXEL = 0.4
 
 
 class Imaging(NamedTuple):
@@ -29,6 +31,9 @@ class Imaging(NamedTuple):
 def read_images(run: Run, atlases: Sequence[Atlas], imaging: Imaging, cache: Cache) -> list[Piece]:
     """Return the run in each atlas, or raise ``Unusable``."""
     recipe, raw, header = imaging.recipe, needs_normalising(run, imaging.raw), nifti.read_header(run.path)
+    # Spheres and smoothing kernels grow with the cube of the resolution. A shear can hide a thin voxel from its edges.
+    if (thinnest := np.linalg.svdvals(header.grid.affine[:3, :3])[-1]) < _THINNEST_VOXEL:
+        raise Unusable(UNREADABLE, f"its header gives voxels of {thinnest:.2g} mm. Correct its units")
     seconds, notes = sidecars.repetition_time(header, sidecars.inherited(run.sidecars), imaging.repetition_time)
     wanted = confounds.wanted_tissues(recipe)
     tissues = bool(wanted) and (raw or not run.confounds)

@@ -14,10 +14,11 @@ from pathlib import Path
 from filelock import FileLock
 from flwr.app import Message, RecordDict
 from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID, SUPERLINK_NODE_ID, Status
-from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
+from flwr.common.serde import message_from_proto, recorddict_from_proto, recorddict_to_proto
 from flwr.proto import fleet_pb2, recorddict_pb2
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
+from flwr.supercore.inflatable.inflatable_object import is_valid_sha256_hash
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.config_loader import get_federation_manager, get_objectstore_linkstate_factories
@@ -102,9 +103,18 @@ class LinkState:
             request = fleet_pb2.PushMessagesRequest.FromString(pushed)
         except DecodeError as error:
             raise ValueError from error
-        (message,) = request.messages_list
+        (message,), (tree,) = request.messages_list, request.message_object_trees
+        if tree != ObjectTree(object_id=message.metadata.message_id) or not is_valid_sha256_hash(tree.object_id):
+            raise ValueError("its content is not inline")
+        try:
+            message_from_proto(message)  # The study process must not be the first to find that it cannot be decoded.
+        except (TypeError, KeyError, AttributeError) as error:
+            raise ValueError from error
         if (owed := self.owing().get(node)) != message.metadata.reply_to_message_id or not owed:
             return None
+        runs = self._peek.execute("SELECT run_id FROM message_ins WHERE message_id = ?", (owed,)).fetchall()
+        if any(run % 2**64 != message.metadata.run_id for (run,) in runs):
+            raise ValueError("it names another run")
         self._spool.put(owed, message.content, reply=True)
         if message.HasField("content"):
             message.content.Clear()
