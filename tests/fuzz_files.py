@@ -294,6 +294,7 @@ def documents(hospitals):
         return Target("sent.json", lambda path: read_json(model, path, "file"), valid, of_json, lambda: DEEP_JSON)
 
     proposals = [hospitals.propose(model={"name": name}, evaluate="kfold") for name in ("brainib", "mgin-paper")]
+    proposals.append(hospitals.propose(privacy={"epsilon": 3.0}, evaluate="holdout"))
     studies = [study_toml(proposal.study).encode() for proposal in proposals]
     presets = [b"[data]\n" + b'preset = "abide"\nlabel = "dx"\npositive = [1]\natlas = "aal116"\nfiles = ["*a*"]']
     presets += [b'version = 1\nmodel = "linear"\nfolds = 5\nexplain = false\ndenoising = "mgin"\n']
@@ -306,7 +307,9 @@ def documents(hospitals):
     }
     comparison = tomli_w.dumps({"seed": 1, "model": {"embedding": 4}, "compare": grid}).encode()
     site, coordinator = hospitals.here, hospitals.coordinator
-    spelt_out = tomli_w.dumps(site.settings().model_dump(exclude_none=True)).encode()
+    spelt_out = tomli_w.dumps(
+        site.settings().model_dump(exclude_none=True) | {"policy": {"epsilon": 3.0, "delta": 1e-4}}
+    ).encode()
     old = json.loads(proposals[0].text())
     old["study"] = {"version": 1} | {key: old["study"][key] for key in ("label", "views", "training", "explain")}
     return {

@@ -49,6 +49,7 @@ def at_a_site(hospitals):
     train, weights = training(proposal)
     describe = Describe(study=train.study).model_dump_json()
     others = [hospitals.propose(model={"name": name}, evaluate="kfold") for name in ("brainib", "mgin")]
+    others.append(hospitals.propose(privacy={"epsilon": 3.0}, evaluate="holdout"))
 
     custodian = Custodian(site, choose_hardware("cpu", "float32", 1), SiteMetrics(site))
 
@@ -194,9 +195,9 @@ def at_the_coordinator(hospitals):
             link().headers = {fleet.TIME_HEADER: path.read_bytes()}
         link().connection.heartbeat()
 
-    def pushed(content):
+    def pushed(content, ttl=1_000):
         message = message_to_proto(Message(content, reply_to=asked))
-        message.metadata.message_id, message.metadata.ttl = "1" * 64, 1_000
+        message.metadata.message_id, message.metadata.ttl = "1" * 64, ttl
         message.metadata.created_at += 100_000  # After each question, whenever that is asked.
         tree = ObjectTree(object_id=message.metadata.message_id)
         request = fleet_pb2.PushMessagesRequest(
@@ -222,7 +223,7 @@ def at_the_coordinator(hospitals):
             reply,
             [pushed(answer)],
             lambda random, data: mutate(random, random.choice([data, data, refusal])),
-            lambda: [refusal, *NESTED],
+            lambda: [refusal, pushed(answer, float("nan")), *NESTED],
         ),
         "headers": Target(
             "headers.json",

@@ -160,7 +160,7 @@ def _clear_errors() -> Iterator[None]:
     except ray.exceptions.RayError as error:
         if isinstance(cause := getattr(error, "cause", None), BrainibError | OSError | MemoryError):
             raise cause from None
-        reason = str(cause or error).strip().rpartition("\n")[2][:300]
+        reason = str(cause or error).strip().rpartition("\n")[2].partition(". ")[0][:300]
         raise BrainibError(
             f"A Ray worker failed or was lost ({reason}). Check each node's memory and that it has brainib-fed[ray], "
             "then run the same command to resume."

@@ -6,6 +6,7 @@ On the network a message carries its content inline: one request each way, where
 
 import contextlib
 import logging
+import math
 import secrets
 import sqlite3
 import time
@@ -106,6 +107,8 @@ class LinkState:
         (message,), (tree,) = request.messages_list, request.message_object_trees
         if tree != ObjectTree(object_id=message.metadata.message_id) or not is_valid_sha256_hash(tree.object_id):
             raise ValueError("its content is not inline")
+        if not math.isfinite(message.metadata.created_at + message.metadata.ttl):  # SQLite would store NULL.
+            raise ValueError("its times are no numbers")
         try:
             message_from_proto(message)  # The study process must not be the first to find that it cannot be decoded.
         except (TypeError, KeyError, AttributeError) as error:
