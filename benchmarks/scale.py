@@ -63,9 +63,11 @@ class Stopwatch(Display):
         yield lambda done: None
         self.lap("reading")
 
+    def cohort(self, *shown: object) -> None:
+        self.lap("checking")
+
     @contextmanager
     def rounds(self, study: Study, *, resuming: bool) -> Iterator[Callable[[str, Checkpoint], None]]:
-        self.lap("checking")
         between = {"": "loading", **STAGES, "model": "evaluation"}  # What follows each stage's last round.
         last = ""
 

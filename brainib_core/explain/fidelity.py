@@ -18,8 +18,10 @@ def kept_edges(condition: Condition, ranking: NDArray[np.float32], seed: int) ->
     """Flag the edges that a condition leaves in. A random draw is the same at every site."""
     if condition.name == "random":
         ranking = np.random.default_rng(derive_seed(seed, "remove", condition.draw)).random(len(ranking), np.float32)
-    chosen = np.zeros(len(ranking), bool)
-    chosen[np.argsort(-ranking, kind="stable")[: edges_in(condition.share, len(ranking))]] = True
+    count = edges_in(condition.share, len(ranking))
+    weakest = np.partition(ranking, -count)[-count]
+    chosen = ranking > weakest
+    chosen[np.flatnonzero(ranking == weakest)[: count - chosen.sum()]] = True  # Of tied edges, the first.
     return chosen if condition.name == "keep" else ~chosen
 
 

@@ -1,17 +1,24 @@
 """Six nodal measures of many undirected graphs at once (BrainIB, section VI-B2; Rubinov and Sporns 2010).
 
-A breadth-first search from every node of every graph is one batched matrix product a step.
+A breadth-first search from every node of every graph is one batched matrix product a step. Local efficiency needs
+far more searches, in small graphs, and makes them on bit sets on the CPU.
 """
 
+import itertools
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from brainib_core.connectome.graphs import strongest_edges, to_square
 from brainib_core.explain.plan import DENSITIES
 
 _CACHED_VALUES = 250_000
-_WIDTH_STEP = 4
+_CACHED_WORDS = 32_768
+
+Sets = NDArray[np.uint64]
+"""Sets of nodes along the last axis, a bit for each."""
 
 
 def graphs_at_once(regions: int) -> int:
@@ -42,7 +49,7 @@ def nodal_measures(adjacency: Tensor) -> Tensor:
         degree / others,
         ((adjacency @ adjacency) * adjacency).sum(dim=-1) / pairs,
         (reached / steps).sum(dim=-1) / others,
-        _closeness_of_neighbours(adjacency, degree) / pairs,
+        _closeness_of_neighbours(adjacency) / pairs,
         ((reached * steps).sum(dim=-1) + beyond * (others - reached.sum(dim=-1))) / others,
     ]
     return torch.stack(measures, dim=1)
@@ -67,36 +74,51 @@ def _dependencies(levels: list[Tensor], adjacency: Tensor) -> Tensor:
     return total
 
 
-def _closeness_of_neighbours(adjacency: Tensor, degree: Tensor) -> Tensor:
-    """Sum 1 / distance over the pairs of each node's neighbours, within the graph that those neighbours form."""
-    size = adjacency.shape[-1]
-    # Each node's neighbours, then an extra node that has no edge, to fill neighbourhoods up to one width.
-    nodes = torch.arange(size, device=adjacency.device)
-    slots = torch.where(adjacency > 0, adjacency.cumsum(dim=-1).long() - 1, size).flatten(0, 1)
-    neighbours = slots.new_full((len(slots), size + 1), size).scatter_(1, slots, nodes.expand_as(slots))
-    rows = functional.pad(adjacency + torch.eye(size).to(adjacency), (0, 1, 0, 1)).flatten(0, 1)
-    degrees = degree.flatten()
-    widths, sums = (degrees / _WIDTH_STEP).ceil().mul(_WIDTH_STEP).clamp_max(size), torch.zeros_like(degrees)
-    for width in map(int, widths[degrees > 1].unique().tolist()):
-        for chosen in (widths == width).nonzero()[:, 0].split(max(1, 2 * _CACHED_VALUES // (width * size))):
-            members = neighbours[chosen, :width]
-            heard = rows.index_select(0, (members + (chosen // size * (size + 1))[:, None]).flatten())
-            linked = heard.view(len(chosen), width, -1).gather(2, members[:, None].expand(-1, width, -1))
-            sums[chosen] = _inverse_distances(linked, degrees[chosen])
-    return sums.view_as(degree)
+def _closeness_of_neighbours(adjacency: Tensor) -> Tensor:
+    """Sum 1 / distance over the pairs of each node's neighbours, within the graph that those neighbours form.
+
+    There is a search from each neighbour of each node, which ends once it has reached them all, or nobody new.
+    """
+    linked, size = adjacency.cpu().numpy() > 0, adjacency.shape[-1]
+    neighbours, degrees = _bit_sets(linked), linked.sum(axis=-1).ravel()
+    closed = neighbours | _bit_sets(np.eye(size, dtype=bool))
+    unions, neighbours = _unions(closed), neighbours.reshape(len(degrees), -1)
+    centres, starts = np.nonzero(linked.reshape(-1, size))
+    reached, before = closed.reshape(len(degrees), -1).take(centres - centres % size + starts, axis=0), np.ones_like(starts)
+    sums = torch.zeros(len(degrees), dtype=adjacency.dtype)
+    for steps in itertools.count(1):
+        reached &= neighbours.take(centres, axis=0)
+        counts = sum(np.bitwise_count(reached).T, np.zeros_like(before))
+        sums += torch.from_numpy(np.bincount(centres, counts - before, len(sums))).to(sums) / steps
+        if not len(going := np.flatnonzero((counts > before) & (counts < degrees[centres]))):
+            break
+        centres, before = centres[going], counts[going]
+        reached = _one_step_further(reached.take(going, axis=0), centres // size, unions)
+    return sums.view(-1, size).to(adjacency)
 
 
-def _inverse_distances(linked: Tensor, sizes: Tensor) -> Tensor:
-    """Sum 1 / distance in graphs with self-loops. Each drops out of the search once it reaches nobody new."""
-    within, counts = linked, linked.sum(dim=(1, 2))
-    sums, searching, steps = counts - sizes, torch.arange(len(linked), device=linked.device), 1
-    while len(searching):
-        within, steps = (within @ linked).clamp_max_(1), steps + 1
-        before, counts = counts, within.sum(dim=(1, 2))
-        sums[searching] += (counts - before) / steps
-        going = ((counts > before) & (counts < sizes[searching].square())).nonzero()[:, 0]
-        if len(going) < len(searching):
-            within, linked, counts, searching = (
-                part.index_select(0, going) for part in (within, linked, counts, searching)
-            )
-    return sums
+def _bit_sets(flags: NDArray[np.bool_]) -> Sets:
+    """Pack the last axis into whole words."""
+    padding = [(0, 0)] * (flags.ndim - 1) + [(0, -flags.shape[-1] % 64)]
+    return np.packbits(np.pad(flags, padding), axis=-1, bitorder="little").view(np.uint64)
+
+
+def _unions(neighbours: Sets) -> Sets:
+    """Tabulate the neighbours of every subset of each eight nodes: [B, n, words] -> [n / 8, B, 256, words]."""
+    count, size, words = neighbours.shape
+    eights = np.pad(neighbours, [(0, 0), (0, -size % 8), (0, 0)]).reshape(count, -1, 8, words).transpose(2, 1, 0, 3)
+    table = np.zeros((256, *eights.shape[1:]), np.uint64)
+    for bit, own in enumerate(eights):
+        np.bitwise_or(table[: 2**bit], own, out=table[2**bit : 2 ** (bit + 1)])
+    return np.ascontiguousarray(table.transpose(1, 2, 0, 3))
+
+
+def _one_step_further(sets: Sets, graphs: NDArray[np.intp], unions: Sets) -> Sets:
+    """Return the neighbours of each set in its graph, with a look-up for each byte (the method of four Russians)."""
+    found, at_once = np.zeros_like(sets), _CACHED_WORDS // sets.shape[1]
+    for start in range(0, len(sets), at_once):
+        some = slice(start, start + at_once)
+        own, offsets = found[some], 256 * graphs[some]
+        for table, byte in zip(unions, sets[some].view(np.uint8).T, strict=False):
+            own |= table.reshape(-1, sets.shape[1]).take(offsets + byte, axis=0)
+    return found

@@ -6,7 +6,7 @@ subgroup. So every group that these cut out of a block has ``min_group`` people,
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +16,14 @@ from brainib_client.cohort import Cohort
 from brainib_client.covariates import quantity
 from brainib_client.gate import describe_cohort
 from brainib_client.table import value_key
+from brainib_core.connectome.slabs import by_columns
 from brainib_core.protocol.inner_folds import needs_blocks
 from brainib_core.protocol.requests import Classes
 from brainib_core.protocol.study import Study
 
 Rows = list[int]
 """Some subjects, by their places in the cohort."""
+_ALL_CELLS = object()
 
 
 class Earlier(NamedTuple):
@@ -55,8 +57,8 @@ def declared_subgroups(cohort: Cohort, study: Study) -> NDArray[np.intp]:
     cells = cohort.cells(cohort.codes.subgroup)
     if study.subgroups.ranges:
         return np.array([study.subgroups.of_number(quantity(cell)) for cell in cells], np.intp)
-    places = {value_key(code): at for at, codes in enumerate(study.subgroups.values.values()) for code in codes}
-    return np.array([places.get(value_key(cell), -1) for cell in cells], np.intp)
+    known = {value_key(code): at for at, codes in enumerate(study.subgroups.values.values()) for code in codes}
+    return np.array([known.get(value_key(cell), -1) for cell in cells], np.intp)
 
 
 def _reportable(cohort: Cohort, blocks: NDArray[np.intp], declared: NDArray[np.intp], least: int) -> NDArray[np.intp]:
@@ -64,12 +66,13 @@ def _reportable(cohort: Cohort, blocks: NDArray[np.intp], declared: NDArray[np.i
     subgroups, families = declared.copy(), cohort.families()
     if describe_cohort(cohort, least).classes == Classes.SMALL:
         return np.full_like(declared, -1)
-    for block, label in set(zip(blocks.tolist(), cohort.labels.tolist(), strict=True)):
-        cell = (blocks == block) & (cohort.labels == label)
-        sizes = {at: len(set(families[cell & (declared == at)])) for at in set(declared[cell].tolist()) - {-1}}
+    for rows in places(zip(blocks.tolist(), cohort.labels.tolist(), strict=True)).values():
+        own, kin = declared[rows], families[rows]
+        sizes = {at: len(set(kin[own == at])) for at in set(own.tolist()) - {-1}}
         for subgroup, size in sorted(sizes.items(), key=lambda item: item[::-1]):
-            if size < least or 0 < len(set(families[cell & (subgroups < 0)])) < least:
-                subgroups[cell & (declared == subgroup)] = -1
+            if size < least or 0 < len(set(kin[own < 0])) < least:
+                own[own == subgroup] = -1
+        subgroups[rows] = own
     return subgroups
 
 
@@ -84,18 +87,19 @@ class _Packer:
         self._observed = _edge_patterns(cohort)
         trained = cohort.trainable(least)
         kinds = [np.ones_like(trained), trained, cohort.labels, ~cohort.labels]
-        history = [np.array([cell == own for cell in self._cells]) for own in set(self._cells)]
-        marks = [(kind & old)[:, None] & self._observed for kind in kinds for old in (kinds[0], *history)]
-        # A column for each set of subjects that some sum is confined to.
-        self._marks = np.unique(np.concatenate([np.unique(own, axis=1) for own in marks], axis=1), axis=1)
-        totals = self._people(list(range(len(trained))))
-        self._needed = np.minimum(totals, least)
-        ties = DisjointSet(range(len(trained)))
-        rare = [[at if marked else None for marked in self._marks[:, at]] for at in np.flatnonzero(totals <= least)]
-        for values in (self._families.tolist(), *earlier.blocks, *rare):
-            first: dict[object, int] = {}
-            for row, value in enumerate(values):
-                ties.merge(row, row if value is None else first.setdefault(value, row))
+        marks = np.concatenate([kind[:, None] & self._observed for kind in kinds], axis=1)
+        # A column for each set of subjects that some sum is confined to, as a whole and within each earlier cell.
+        self._marks, self._needed = _distinct_columns(marks), dict[Hashable, NDArray[np.intp]]()
+        everyone, ties = list(range(len(trained))), DisjointSet(range(len(trained)))
+        tied = [rows for values in (self._families.tolist(), *earlier.blocks) for value, rows in places(values).items() if value is not None]
+        for cell, rows in self._parts(everyone):
+            totals = self._people(rows)
+            self._needed[cell] = np.minimum(totals, least)
+            rare = _distinct_columns(self._marks[rows][:, totals <= least])
+            tied += [list(itertools.compress(rows, marked)) for marked in rare.T]
+        for rows in tied:
+            for first, second in itertools.pairwise(rows):
+                ties.merge(first, second)
         self._units: list[Rows] = [sorted(unit) for unit in ties.subsets()]
 
     def pack(self, keys: Sequence[str], subgroups: NDArray[np.intp]) -> list[Rows]:
@@ -138,21 +142,41 @@ class _Packer:
         return left
 
     def _is_sound(self, rows: Rows) -> bool:
-        counts = self._people(rows)
-        return bool(((counts == 0) | (counts >= self._needed)).all())
+        counts = ((self._people(part), self._needed[cell]) for cell, part in self._parts(rows))
+        return all(((people == 0) | (people >= needed)).all() for people, needed in counts)
+
+    def _parts(self, rows: Rows) -> Iterator[tuple[Hashable, Rows]]:
+        """Yield these subjects as a whole, and then those in each earlier cell."""
+        yield _ALL_CELLS, rows
+        for cell, own in places(self._cells[row] for row in rows).items():
+            if cell is not None:
+                yield cell, [rows[at] for at in own]
 
     def _people(self, rows: Rows) -> NDArray[np.intp]:
-        families, places = np.unique(self._families[rows], return_inverse=True)
-        marked = np.zeros((len(families), self._marks.shape[1]), bool)
-        np.logical_or.at(marked, places, self._marks[rows])
+        families, marked = places(self._families[rows].tolist()), self._marks[rows]
+        if len(families) < len(rows):
+            marked = np.array([marked[own].any(axis=0) for own in families.values()])
         return np.asarray(marked.sum(axis=0))
+
+
+def places[Value: Hashable](values: Iterable[Value]) -> dict[Value, Rows]:
+    """Return where each distinct value stands."""
+    found = defaultdict(list)
+    for at, value in enumerate(values):
+        found[value].append(at)
+    return found
+
+
+def _distinct_columns(flags: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    return flags[:, list({column.tobytes(): at for at, column in enumerate(flags.T)}.values())]
 
 
 def _edge_patterns(cohort: Cohort) -> NDArray[np.bool_]:
     """Return who has an edge [subjects, patterns], once for each different answer. The first is everyone."""
     patterns = [np.ones((len(cohort.rows), 1), bool)]
     for view in range(len(cohort.store.manifest.views)):  # All of them, so that blocks do not depend on the choice.
-        observed = np.packbits(np.isfinite(cohort.store.connectivity(view))[cohort.rows], axis=0)
+        edges = cohort.store.connectivity(view)
+        observed = by_columns(lambda slab: np.packbits(np.isfinite(slab)[cohort.rows], axis=0), edges)
         distinct = np.unique(observed[:, (observed != np.packbits(patterns[0], axis=0)).any(axis=0)], axis=1)
         patterns.append(np.unpackbits(distinct, axis=0, count=len(cohort.rows)).astype(bool))
     return np.concatenate(patterns, axis=1)

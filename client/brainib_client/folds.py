@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from brainib_client.blocks import places
 from brainib_client.cohort import Cohort
 from brainib_client.gate import describe_cohort
 from brainib_core.protocol.inner_folds import BLOCK_FOLDS, GROUPS, needs_blocks, site_groups
@@ -69,11 +70,12 @@ def _deal(site: str, sites: Sequence[str], study: Study, cohort: Cohort, parts: 
         return np.empty(0, np.intp)
     count, start = cohort.blocks.max() + 1, _first_fold(site, sites, study, parts, repeat)
     hands: list[list[int]] = []
+    members = places(cohort.blocks.tolist())
     piles = defaultdict[int, tuple[list[int], list[int]]](lambda: ([], []))
     for block in np.random.default_rng(derive_seed(study.seed, "deal", repeat)).permutation(count).tolist():
-        labels = cohort.labels[cohort.blocks == block]
+        labels = cohort.labels[members[block]]
         if labels.all() or not labels.any():
-            piles[int(cohort.subgroups[cohort.blocks == block].max())][int(labels[0])].append(block)
+            piles[int(cohort.subgroups[members[block]].max())][int(labels[0])].append(block)
         else:
             hands.append([block])
     spare: tuple[list[int], list[int]] = [], []

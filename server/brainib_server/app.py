@@ -16,7 +16,7 @@ from brainib_core.protocol.study import Study
 from brainib_server import rounds, selection
 from brainib_server.census import preparation_warning
 from brainib_server.census_taking import call_accounts, take_census
-from brainib_server.checkpoint import Checkpoint, JobState, load_checkpoint, save_checkpoint
+from brainib_server.checkpoint import Checkpoint, JobState, is_worth_saving, load_checkpoint, save_checkpoint
 from brainib_server.evaluation import evaluate
 from brainib_server.explanations.record import save_explanations
 from brainib_server.federation import Federation, Observer
@@ -84,8 +84,11 @@ def create_server_app(
             for _ in rounds.train(federation, study, roster, stage, checkpoint, stops):
                 if stage == "selection":
                     selection.validate(federation, study, roster, checkpoint)
-                checkpoint.seconds = time.monotonic() - origin
-                save_checkpoint(folder.checkpoint_of(stage), checkpoint)
+                last = checkpoint.round == settings.training.rounds or all(one.converged for one in checkpoint.jobs)
+                # A hospital answers only its latest round again, so a deployment saves every one.
+                if seal or last or is_worth_saving(checkpoint, time.monotonic() - origin):
+                    checkpoint.seconds = time.monotonic() - origin
+                    save_checkpoint(folder.checkpoint_of(stage), checkpoint)
                 on_round(stage, checkpoint)
             return checkpoint.jobs
 

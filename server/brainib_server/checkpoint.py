@@ -1,4 +1,4 @@
-"""Everything that training needs to go on after a kill, in one file that is replaced every round."""
+"""Everything that training needs to go on after a kill, in one file that is replaced between rounds."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +12,9 @@ from brainib_core.errors import BrainibError
 from brainib_core.protocol.requests import LOSSES, Job
 from brainib_core.tensor_files import read_arrays, write_arrays
 from brainib_server.strategies.base import Memory, Vector
+
+_SMALL_BYTES = 2_000_000
+_BYTES_A_SECOND = 5_000_000
 
 
 @dataclass
@@ -40,6 +43,12 @@ class _Header(BaseModel):
     round: int
     seconds: float
     jobs: list[tuple[Job, bool, list[str]]]
+
+
+def is_worth_saving(checkpoint: Checkpoint, seconds: float) -> bool:
+    """Say whether a simulation, now at ``seconds``, should write it. A solver's can take longer than its round."""
+    size = sum(array.nbytes for state in checkpoint.jobs for array in (state.weights, *state.memory.values()))
+    return size <= max(_SMALL_BYTES, _BYTES_A_SECOND * (seconds - checkpoint.seconds))
 
 
 def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:

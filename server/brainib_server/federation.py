@@ -92,8 +92,8 @@ class Federation:
                 sent |= zip(self._grid.push_messages(messages), ready, strict=True)
                 due = {site: when for site, when in due.items() if site not in ready}
             self._observer.waiting([*due, *sent.values()])
-            replies = list(self._grid.pull_messages(list(sent)))
-            for reply in replies:
+            awaited = list(sent)
+            for reply in self._grid.pull_messages(awaited):
                 site = sent.pop(reply.metadata.reply_to_message_id)
                 if reply.has_error():
                     self._note_error(site, reply.error.code)
@@ -108,7 +108,7 @@ class Federation:
                     self.ledger.add(request, 1, length)
                 self._observer.answered(site, request)
                 yield site, vector
-            if not replies:
+            if len(sent) == len(awaited):
                 time.sleep(_POLL_SECONDS)
 
     def _record(self, question: Question) -> tuple[ConfigRecord, bytes]:

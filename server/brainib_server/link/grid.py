@@ -37,4 +37,4 @@ class LinkGrid(PollingGrid):
         waiting, deadline = set(message_ids), time.monotonic() + self.PATIENCE_SECONDS
         while not (settled := self._state.settled(waiting)) and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        return [self._state.collect(message_id) for message_id in settled]
+        return map(self._state.collect, settled)  # Each waits in its file until the one before has been added.
