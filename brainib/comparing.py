@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -20,6 +22,7 @@ from brainib.references import reference_folds
 from brainib.region_tables import Paths, as_paths
 from brainib.reporting import finish, note_setting
 from brainib.results import Results
+from brainib_client.cohort import Cohort
 from brainib_core.documents import overlay, read_stored, validate
 from brainib_core.errors import BrainibError
 from brainib_core.evaluation.metrics import Metrics
@@ -128,15 +131,23 @@ def _simulate(
     studies = {one.name: _on_its_views(consortium.study, one) for one in plan.candidates}
     if home.results.exists():
         raise BrainibError(f"{root} holds a run of its own. Choose another --out folder.")
-    # The folder itself holds only the stores, which all runs share. It is cleared, and they are read anew.
-    with steady_pool(hardware.workers) as pool, home.claim({"comparison": ""}, inputs, overwrite=False):
+    with steady_pool(hardware.workers) as pool, ExitStack() as claims:
+
+        @cache
+        def read() -> tuple[dict[str, Cohort], list[str]]:
+            """The folder itself holds only the stores, which all runs share. It is cleared, and they are read anew."""
+            claims.enter_context(home.claim({"comparison": ""}, inputs, overwrite=False))
+            return prepare_cohorts(consortium, home.sites, pool, display)
+
         data = consortium.data_digest(pool)
-        cohorts, reasons = prepare_cohorts(consortium, home.sites, pool, display)
+        if overwrite or not all(folder.results.exists() for folder in folders.values()):
+            read()
         for at, (name, study) in enumerate(studies.items(), start=1):
             display.say(f"{at} of {len(studies)}: {name}")
             folder, settings = folders[name], study_toml(study, configuration.data)
             with folder.claim(identity_of(settings, data, hardware), inputs, overwrite=overwrite):
                 if not folder.results.exists():
+                    cohorts, reasons = read()
                     write_atomically(folder.study, settings)
                     note_setting(folder, study, consortium.regions(study), reasons)
                     federate(study, divided_for(study, cohorts), folder, hardware, display, time.monotonic())
@@ -146,7 +157,7 @@ def _simulate(
             return {}
         if not (stored := folders[name].references).exists():
             display.say(f"Training {name} at each site alone, and on all data pooled.")
-            figures = reference_folds(study, cohorts, hardware, record)
+            figures = reference_folds(study, read()[0], hardware, record)
             write_atomically(stored, _StoredReferences(figures=figures).model_dump_json())
         return read_stored(_StoredReferences, stored).figures
 

@@ -48,13 +48,16 @@ class LocalGrid(SimulatedGrid):
     """Flower's simulation without Ray's start-up and serialisation.
 
     ``parallel`` sites are at work at once. Their threads only hand jobs to the sites' engine, so with more
-    of them than it has workers the cores stay busy while one site finishes.
+    of them than it has workers the cores stay busy while one site finishes. Only the first few of the awaited
+    messages are delivered, so that replies cannot pile up.
     """
 
     def __init__(self, apps: Mapping[str, ClientApp], parallel: int) -> None:
         super().__init__(apps)
         self._nodes = {node: (apps[name], self.context(node)) for node, name in self._names.items()}
         self._pool = ThreadPoolExecutor(parallel, "brainib-site")
+        self._ahead = 2 * parallel
+        self._queued: dict[str, Message] = {}
         self._pending: dict[str, Future[Message]] = {}
 
     def __enter__(self) -> Self:
@@ -64,15 +67,17 @@ class LocalGrid(SimulatedGrid):
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        pushed = []
-        for message in messages:
-            message_id = self._identify(message)
-            app, context = self._nodes[message.metadata.dst_node_id]
-            self._pending[message_id] = self._pool.submit(app, message, context)
-            pushed.append(message_id)
-        return pushed
+        pushed = {self._identify(message): message for message in messages}
+        self._queued |= pushed
+        return list(pushed)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        waiting = {self._pending[message_id]: message_id for message_id in message_ids}
+        waiting = {self._started(message_id): message_id for message_id in itertools.islice(message_ids, self._ahead)}
         ready, _ = wait(waiting, timeout=self.PATIENCE_SECONDS, return_when=FIRST_COMPLETED)
         return [self._pending.pop(waiting[future]).result() for future in ready]
+
+    def _started(self, message_id: str) -> Future[Message]:
+        if (message := self._queued.pop(message_id, None)) is not None:
+            app, context = self._nodes[message.metadata.dst_node_id]
+            self._pending[message_id] = self._pool.submit(app, message, context)
+        return self._pending[message_id]

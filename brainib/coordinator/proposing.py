@@ -12,11 +12,10 @@ from brainib_core.documents import MAX_DOCUMENT_BYTES, validate
 from brainib_core.errors import BrainibError
 from brainib_core.models.registry import state_size
 from brainib_core.protocol.identity import Card
-from brainib_core.protocol.inner_folds import validated_together
-from brainib_core.protocol.jobs import explaining, in_chunks, job_bytes
 from brainib_core.protocol.layouts import Layouts
 from brainib_core.protocol.proposal import MIN_SITES, Proposal
-from brainib_core.protocol.requests import MAX_MESSAGE_BYTES, Compare, Mask, Probe
+from brainib_core.protocol.requests import MAX_MESSAGE_BYTES
+from brainib_core.protocol.sizes import largest_messages
 from brainib_core.protocol.study import Study, View
 
 
@@ -70,19 +69,7 @@ def propose(
 def _largest_message(proposal: Proposal) -> int:
     study = proposal.study
     layouts = Layouts(study, state_size(study.model, study.regions, study.extras))
-    kinds = [Compare] * study.explains_subjects + [Mask] * study.uses_gnnexplainer
-    sizes = [8 * layouts.reply_length(kind(study="", counted=True)) for kind in kinds]
-    if study.explains_subjects:  # All the folds that explain a site travel in one request.
-        folds = len(explaining(study, proposal.jobs("model"), proposal.sites[0]))
-        sizes.append(4 * folds * layouts.job_width(Probe(study="", counted=True)))
-    if study.selection.enabled:
-        sizes += [
-            4 * len(jobs) * layouts.state_size("model") for jobs in validated_together(proposal.jobs("selection"))
-        ]
-    for stage in layouts.stages:
-        size, jobs = layouts.state_size(stage), proposal.jobs(stage)
-        sizes += [len(chunk) * job_bytes(size) for chunk in in_chunks(jobs, study, size)]
-    return max(sizes)
+    return max(largest_messages(study, layouts, proposal.jobs, proposal.sites[0]).values())
 
 
 def _views(configuration: Configuration, atlas: str | None, regions: Sequence[int]) -> tuple[View, ...]:

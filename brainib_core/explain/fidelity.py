@@ -20,7 +20,7 @@ def kept_edges(condition: Condition, ranking: NDArray[np.float32], seed: int) ->
         ranking = np.random.default_rng(derive_seed(seed, "remove", condition.draw)).random(len(ranking), np.float32)
     count = edges_in(condition.share, len(ranking))
     weakest = np.partition(ranking, -count)[-count]
-    chosen = ranking > weakest
+    chosen: NDArray[np.bool_] = ranking > weakest
     chosen[np.flatnonzero(ranking == weakest)[: count - chosen.sum()]] = True  # Of tied edges, the first.
     return chosen if condition.name == "keep" else ~chosen
 

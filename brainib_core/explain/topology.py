@@ -84,11 +84,14 @@ def _closeness_of_neighbours(adjacency: Tensor) -> Tensor:
     closed = neighbours | _bit_sets(np.eye(size, dtype=bool))
     unions, neighbours = _unions(closed), neighbours.reshape(len(degrees), -1)
     centres, starts = np.nonzero(linked.reshape(-1, size))
-    reached, before = closed.reshape(len(degrees), -1).take(centres - centres % size + starts, axis=0), np.ones_like(starts)
+    reached, before = (
+        closed.reshape(len(degrees), -1).take(centres - centres % size + starts, axis=0),
+        np.ones_like(starts),
+    )
     sums = torch.zeros(len(degrees), dtype=adjacency.dtype)
     for steps in itertools.count(1):
         reached &= neighbours.take(centres, axis=0)
-        counts = sum(np.bitwise_count(reached).T, np.zeros_like(before))
+        counts = np.einsum("sw->s", np.bitwise_count(reached), dtype=np.intp)
         sums += torch.from_numpy(np.bincount(centres, counts - before, len(sums))).to(sums) / steps
         if not len(going := np.flatnonzero((counts > before) & (counts < degrees[centres]))):
             break

@@ -24,6 +24,7 @@ from brainib_core.protocol.requests import (
     Description,
     Evaluate,
     Fit,
+    Job,
     Level,
     Mask,
     Measure,
@@ -139,6 +140,11 @@ class Layouts:
     def reply_length(self, request: Request) -> int:
         """Return the one length that a reply to this request may have."""
         return sum(map(math.prod, self.shapes(request).values()))
+
+    def room(self, request: Request) -> int:
+        """Return the size by which this kind of request is cut into chunks. A job's reply can outgrow its weights."""
+        one = request.model_copy(update={"jobs": (Job(held_out=None, subjects=1),)})
+        return max(self.state_size(stage_of(request)), self.reply_length(one) - LOSSES)
 
     def pack(self, request: Request, parts: Mapping[str, ArrayLike]) -> NDArray[np.float64]:
         """Lay a reply's parts out as one vector."""

@@ -91,7 +91,12 @@ class _Packer:
         # A column for each set of subjects that some sum is confined to, as a whole and within each earlier cell.
         self._marks, self._needed = _distinct_columns(marks), dict[Hashable, NDArray[np.intp]]()
         everyone, ties = list(range(len(trained))), DisjointSet(range(len(trained)))
-        tied = [rows for values in (self._families.tolist(), *earlier.blocks) for value, rows in places(values).items() if value is not None]
+        tied = [
+            rows
+            for values in (self._families.tolist(), *earlier.blocks)
+            for value, rows in places(values).items()
+            if value is not None
+        ]
         for cell, rows in self._parts(everyone):
             totals = self._people(rows)
             self._needed[cell] = np.minimum(totals, least)

@@ -127,7 +127,7 @@ class ReleaseGate:
         study, stage = self._study, stage_of(request)
         if stage not in self._jobs:
             return []
-        jobs, size = self._jobs[stage], self.layouts.state_size(stage)
+        jobs, size = self._jobs[stage], self.layouts.room(request)
         match request:
             case Fit() | Level() if study.privacy:
                 return in_chunks(jobs, study, size)

@@ -120,12 +120,13 @@ class _Scoring:
     def _questions(
         self, kind: type[Scoring], sites: Collection[str], counted: Collection[str] = ()
     ) -> Iterator[dict[str, Question]]:
-        study, size = self._study, self._federation.layouts.state_size("model")
+        study, digest = self._study, self._study.digest()
+        size = self._federation.layouts.room(kind.model_construct())
         for chunks in zip(*(in_chunks(scoring(list(self._states), site), study, size) for site in sites), strict=True):
             weights = {jobs: weights_of([self._states[job] for job in jobs]) for jobs in set(map(tuple, chunks))}
             questions = {}
             for site, jobs in zip(sites, map(tuple, chunks), strict=True):
-                fields = {"study": study.digest(), "jobs": jobs} | ({"counted": site in counted} if counted else {})
+                fields = {"study": digest, "jobs": jobs} | ({"counted": site in counted} if counted else {})
                 questions[site] = Question(kind.model_validate(fields), weights[jobs])
             yield questions
 

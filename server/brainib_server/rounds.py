@@ -44,11 +44,17 @@ def fitted(study: Study, weights: Vector) -> dict[str, Vector]:
 
 def fit_transforms(federation: Federation, study: Study, roster: Roster, stage: Stage, states: list[JobState]) -> None:
     """Fit each job's transform on its own training subjects. It then travels among the job's weights."""
-    for chunk in in_chunks(states, study, len(states[0].weights)):
-        request = Fit(study=study.digest(), stage=stage, jobs=tuple(state.job for state in chunk))
+    for chunk, request in _fit_requests(federation, study, stage, states):
         total = federation.total(dict.fromkeys(roster, Question(request)))
         for state, terms in zip(chunk, federation.layouts.unpack(request, total)["terms"], strict=True):
             set_transforms(state, study, terms)
+
+
+def _fit_requests(
+    federation: Federation, study: Study, stage: Stage, states: Sequence[JobState]
+) -> Iterator[tuple[Sequence[JobState], Fit]]:
+    for chunk in in_chunks(states, study, federation.layouts.room(Fit(study="", stage=stage))):
+        yield chunk, Fit(study=study.digest(), stage=stage, jobs=tuple(state.job for state in chunk))
 
 
 def set_transforms(state: JobState, study: Study, terms: NDArray[np.float64]) -> None:
@@ -107,9 +113,8 @@ def train(
         request = Train(study=study.digest(), stage=stage, round=1, jobs=tuple(state.job for state in chunk))
         replies = len(roster) * max(len(state.losses) for state in chunk)
         federation.ledger.add(request, replies, federation.layouts.reply_length(request))
-        if settings.fits_transforms:
-            fit = Fit(study=request.study, stage=stage, jobs=request.jobs)
-            federation.ledger.add(fit, len(roster), federation.layouts.reply_length(fit))
+    for _, fit in _fit_requests(federation, settings, stage, checkpoint.jobs) if settings.fits_transforms else ():
+        federation.ledger.add(fit, len(roster), federation.layouts.reply_length(fit))
 
 
 def update(

@@ -1,5 +1,6 @@
 """What stands between the network and a site's release gate: signatures, approval, replay, masks and audit."""
 
+import gc
 import hashlib
 import time
 from collections.abc import Mapping
@@ -149,7 +150,8 @@ class Custodian:
     def _unload(self) -> None:
         if self._session:
             self._session.close()
-        self._session = None
+            self._session = None
+            gc.collect()  # Its subjects' arrays, and the files behind them, must not wait for the collector.
 
     def _note_repeats(self) -> None:
         if self._repeats:

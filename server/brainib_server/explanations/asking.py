@@ -102,7 +102,7 @@ def _rankings(
 ) -> dict[Job, Values]:
     """Have each job rank the edges on its own training sites, so that no held-out subject has a say."""
     states, rankings = {state.job: state for state in trained[stage]}, dict[Job, Values]()
-    for jobs in in_chunks(ranked(list(states)), study, federation.layouts.state_size(stage)):
+    for jobs in in_chunks(ranked(list(states)), study, federation.layouts.room(Rank(study="", stage=stage))):
         request = Rank(study=study.digest(), stage=stage, jobs=tuple(jobs))
         question = Question(request, weights_of([states[job] for job in jobs]))
         rankings |= zip(jobs, federation.total(dict.fromkeys(roster, question)).reshape(len(jobs), -1), strict=True)
