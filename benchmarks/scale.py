@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -91,6 +92,12 @@ def write_cohort(folder: Path, size: Size) -> None:
     write_csv(folder / "participants.csv", ["participant_id", "site", "diagnosis", "age", "sex"], rows)
 
 
+def limit_memory(megabytes: int) -> None:
+    """Let this process allocate only so much more, on Linux. Mapped files do not count."""
+    pages = int(Path("/proc/self/statm").read_text().split()[5])
+    resource.setrlimit(resource.RLIMIT_DATA, (pages * resource.getpagesize() + megabytes * 10**6,) * 2)
+
+
 def run(cohort: Path, settings: dict[str, Any]) -> dict[str, Cost]:
     with tempfile.TemporaryDirectory(dir=cohort) as out, patch("brainib.simulation.Display") as display:
         display.return_value = watch = Stopwatch()
@@ -99,11 +106,13 @@ def run(cohort: Path, settings: dict[str, Any]) -> dict[str, Cost]:
     return watch.costs
 
 
-def measure(size: Size, runs: int, settings: dict[str, Any]) -> dict[str, Cost]:
+def measure(size: Size, runs: int, settings: dict[str, Any], room: int | None) -> dict[str, Cost]:
     with tempfile.TemporaryDirectory() as folder:
         write_cohort(tiny := Path(folder, "tiny"), Size(50, 5, 12))
         run(tiny, settings)
         write_cohort(cohort := Path(folder, "cohort"), size)
+        if room:
+            limit_memory(room)
         found = [run(cohort, settings) for _ in range(runs)]
     times = {stage: np.median([own[stage][:2] for own in found], axis=0).tolist() for stage in found[0]}
     return {stage: Cost(cpu, wall, found[0][stage].megabytes) for stage, (cpu, wall) in times.items()}
@@ -120,12 +129,15 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--explain", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="cpu")
+    parser.add_argument("--room", type=int, help="fail if a study allocates more megabytes than the tiny one left")
     options = parser.parse_args()
     settings = {name: getattr(options, name) for name in ("model", "rounds", "explain", "device")}
     usual = Size(options.subjects, options.sites, options.regions)
     large = usual._replace(**{options.grow: getattr(Size(10 * usual.subjects, 100, 400), options.grow)})
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        before, after = pool.map(measure, (usual, large), (options.runs, 1), (settings, settings))
+        before, after = pool.map(
+            partial(measure, settings=settings, room=options.room), (usual, large), (options.runs, 1)
+        )
     print(f"Synthetic: {usual}, then {large}.")
     print(f"{'':12}{'CPU s':>8}{'wall s':>8}{'MB':>8}  {'CPU s':>8}{'wall s':>8}{'MB':>8}  {'x CPU':>8}{'x MB':>8}")
     growths = []

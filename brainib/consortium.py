@@ -128,5 +128,5 @@ def _file_digest(path: Path) -> str:
     with contextlib.suppress(OSError), path.open("rb") as file:  # An unreadable file is excluded later.
         if is_image(path) or not path.suffix:  # Hashing a cohort's images would take as long as reading them.
             return f"{path.stat().st_size} {path.stat().st_mtime_ns}"
-        return hashlib.sha256(file.read(MAX_BYTES)).hexdigest()
+        return hashlib.sha256(file.read(min(path.stat().st_size, MAX_BYTES))).hexdigest()
     return ""

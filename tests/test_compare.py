@@ -79,7 +79,8 @@ def test_the_command_with_a_holdout_resumes_and_chooses_by_validation(tmp_path):
     assert finished.returncode == 0, finished.stderr
     assert "The validation parts choose linear" in finished.stdout
     assert "mgin-paper, each site alone" in finished.stdout
-    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/runs/*/*.json")}
+    stores = [tmp_path / "study-comparison" / "sites" / "site-1" / "store.json"]
+    written = {path: path.stat().st_mtime_ns for path in [*tmp_path.glob("*/runs/*/*.json"), *stores]}
     assert len(brainib.compare(path, quiet=True).summary) == 4
     assert written == {path: path.stat().st_mtime_ns for path in written}
 

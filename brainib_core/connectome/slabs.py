@@ -26,8 +26,13 @@ def column_slabs(rows: int, width: int) -> list[slice]:
 
 def by_columns(reduce: Callable[..., ArrayLike], *arrays: Any) -> NDArray[Any]:
     """Reduce arrays or tensors of one shape to [..., edges], where each edge's result needs only its own column."""
-    slabs = column_slabs(*arrays[0].shape)
-    return np.concatenate([reduce(*(array[:, slab] for array in arrays)) for slab in slabs], axis=-1)
+    (rows, width), found = arrays[0].shape, np.empty(0)
+    for slab in column_slabs(rows, width):
+        part = np.asarray(reduce(*(array[:, slab] for array in arrays)))
+        if not slab.start:  # Parts that waited in a list would keep malloc from reusing the slabs between them.
+            found = np.empty((*part.shape[:-1], width), part.dtype)
+        found[..., slab] = part
+    return found
 
 
 def _slabs(count: int, size: int) -> list[slice]:

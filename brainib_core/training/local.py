@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -59,7 +60,12 @@ class Subjects:
     def each(self, compute: Callable[["Subjects"], Tensor], dim: int = 0, room: Room | None = None) -> Tensor:
         """Join what ``compute`` gives for batches that fit in memory. It must treat every subject on their own."""
         room = room or _SCORING.room
-        return room.run(lambda: torch.cat([compute(batch) for batch in self.batches(room.batch)], dim), len(self))
+
+        def attempt() -> Tensor:
+            # A list of small results would lie between the batches' temporaries, and keep malloc from reusing those.
+            return reduce(lambda *both: torch.cat(both, dim), map(compute, self.batches(room.batch)))
+
+        return room.run(attempt, len(self))
 
 
 @dataclass(frozen=True)
@@ -91,7 +97,7 @@ def contribution(flat: FlatModel, subjects: Subjects, decay: Tensor, work: Local
     else:
         flat.gradient.zero_()
         batches = subjects.batches(work.batch_size, least=work.min_group)
-        sums = [_add_gradient(flat, batch, noise, bf16=work.bf16) for batch in batches]
+        sums = [sum((_add_gradient(flat, batch, noise, bf16=work.bf16) for batch in batches), penalty.new_zeros(2))]
         direction = shrink.add_(flat.gradient, alpha=1 / count)
     losses = sum(sums, penalty.new_zeros(2)) / (count * max(work.epochs, 1))
     return torch.cat([losses, penalty, direction, flat.buffers])

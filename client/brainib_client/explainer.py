@@ -252,14 +252,14 @@ class Explainer:
 
     def _topology(self, subgraphs: Tensor) -> Tensor:
         study, device = self._study, self._engine.hardware.device
-        areas = [subgraphs.new_zeros((len(subgraphs), len(MEASURES), 0))]
-        for edges, regions in zip(subgraphs.split(study.edges, dim=1), measured_regions(study.regions), strict=True):
+        measured = measured_regions(study.regions)
+        found = subgraphs.new_empty((len(subgraphs), len(MEASURES), sum(measured)))
+        views = zip(subgraphs.split(study.edges, dim=1), found.split(measured, dim=2), measured, strict=True)
+        for edges, areas, regions in views:
             if regions:
-                batches = [(batch, regions) for batch in edges.split(graphs_at_once(regions))]
-                areas.append(
-                    torch.cat(self._engine.run(lambda one: measure_areas(one[0].to(device), one[1]), batches)).cpu()
-                )
-        return torch.cat(areas, dim=-1)
+                batches = zip(edges.split(size := graphs_at_once(regions)), areas.split(size), strict=True)
+                self._engine.run(lambda one: one[1].copy_(measure_areas(one[0].to(device), one[1].shape[2])), batches)
+        return found
 
 
 def _means(values: Tensor, members: Rows = EVERYONE) -> NDArray[np.float64]:
