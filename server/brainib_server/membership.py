@@ -23,7 +23,7 @@ def measure_membership(federation: Federation, study: Study, roster: Roster, tra
     counted = roster.keys() - withheld_sites(roster, study)
     if len(counted) < min(federation.min_sites, len(roster)):
         return Membership(note="Too few sites have reportable figures.")
-    states, size = {state.job: state for state in trained}, len(trained[0].weights)
+    states, size = {state.job: state for state in trained}, federation.layouts.room(Recall(study="", counted=True))
     counts = np.zeros((2, BINS))
     for chunks in zip(*(in_chunks(recalling(list(states), site), study, size) for site in roster), strict=True):
         weights = {jobs: weights_of([states[job] for job in jobs]) for jobs in set(map(tuple, chunks))}

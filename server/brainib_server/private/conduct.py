@@ -44,9 +44,9 @@ def conduct(
         checkpoint.seconds = time.monotonic() - origin
         save_checkpoint(folder.checkpoint, checkpoint)
         on_round(checkpoint)
-    for chunk in in_chunks([state.job for state in states], study, len(states[0].weights)):
-        fit, train = Fit(study="", jobs=tuple(chunk)), Train(study="", jobs=tuple(chunk), round=1)
-        for request, times in ((fit, 1), (train, checkpoint.round)):
+    for kind, times in ((Fit(study=""), 1), (Train(study="", round=1), checkpoint.round)):
+        for chunk in in_chunks([state.job for state in states], study, federation.layouts.room(kind)):
+            request = kind.model_copy(update={"jobs": tuple(chunk)})
             federation.ledger.add(request, len(sites) * times, federation.layouts.reply_length(request))
     training.standardize(federation, study, states)
     save_models(folder, study, states, region_digest)

@@ -31,7 +31,7 @@ def noisy_sums(
     federation: Federation, study: Study, request: Fit | Train | Level | Evaluate, states: Sequence[JobState]
 ) -> Iterator[tuple[JobState, Values, Values]]:
     """Ask every site about each job. Yield it with its sums [roles, values], and their noise's standard deviations."""
-    for chunk in in_chunks(states, study, len(states[0].weights)):
+    for chunk in in_chunks(states, study, federation.layouts.room(request)):
         asked = request.model_copy(update={"jobs": tuple(state.job for state in chunk)})
         question = Question(asked, b"" if isinstance(asked, Fit) else rounds.weights_of(chunk))
         totals = federation.total(dict.fromkeys(federation.sites, question)).reshape(len(chunk), -1)
