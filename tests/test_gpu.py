@@ -99,7 +99,7 @@ def test_then_batches_shrink_in_training_scoring_and_explaining(cohort, tmp_path
     results = run(*cohort, tmp_path / "run", SHORT | {"explain": {"splits": 0}}, device="cpu", workers=1, explain=True)
     assert set(batches) == {5, 6}
     assert "batches of 6, which changes the result" in caplog.text
-    assert "batches of 6, which changes only the rounding" in caplog.text
+    assert re.search("batches of [456], which changes only the rounding", caplog.text)  # By who is scored first.
     assert results.overall.n == 60
     assert explained(results.folder).arrays["importance"].any()
 
