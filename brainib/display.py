@@ -243,7 +243,7 @@ class Display:
             self.say(line)
         if results.converged is False:
             self.say(f"The solver had not converged after {results.rounds} rounds. Raise --rounds.")
-        for line in filter(None, (on_membership(results), on_guarantee(study, results), finding(results).headline)):
+        for line in filter(None, (on_membership(results), on_guarantee(results), finding(results).headline)):
             self.say(line)
         rounds = f"{results.rounds} round{'s' * (results.rounds > 1)}"
         self.say(f"{results.model}: {rounds}, {results.seconds:.0f} s. Results are in {folder}.")

@@ -85,7 +85,8 @@ def test_one_person_moves_each_release_by_at_most_its_sensitivity(people, settin
             return PrivateSite("here", cohort, study, engine, ROLL, b"secret")
 
         whole, families = site(slice(None)), people.families()
-        neighbours = [site(families != family) for family in np.unique(families)[:5]]
+        neighbours = [site(np.arange(len(families)) != at) for at in range(4)]
+        neighbours += [site(families != family) for family in np.unique(families)[:3] if study.folds.group_column]
         for request, weights in releases(study, scale):
             sums, reply = whole.sums(request, weights), whole.reply(request, weights)
             moved = np.array([np.linalg.norm(sums - other.sums(request, weights), axis=-1) for other in neighbours])
@@ -200,6 +201,23 @@ def test_a_policy_refuses_a_study_without_the_guarantee_that_it_demands(hospital
     demand(hospitals.here, epsilon=4, shared_noise="true")
     approve(hospitals.here, shared)
     assert hospitals.ask(shared).any()
+
+
+def test_a_run_cannot_be_repeated_under_another_spelling_of_its_settings(hospitals):
+    approve(hospitals.here, first := hospitals.propose(privacy={"epsilon": 2}))
+    respelt = type(first).model_validate_json(first.text().replace('"proximal": 0.0', '"proximal": -0.0'))
+    assert respelt == first
+    with pytest.raises(BrainibError, match="altered after this run was approved"):
+        approve(hospitals.here, respelt)
+
+
+def test_another_spelling_of_the_ids_draws_the_same_folds(people):
+    study, renamed = private_study(), people._replace(store=brainib.Store(people.store.path))
+    subjects = renamed.store.manifest.subjects
+    subjects[:] = [one.model_copy(update={"id": one.id.removeprefix("sub-")}) for one in subjects]
+    with engine_of(study) as engine:
+        first, second = (PrivateSite("here", own, study, engine, ROLL, b"secret") for own in (people, renamed))
+        assert all(first.reply(*asked) == second.reply(*asked) for asked in releases(study))
 
 
 def test_the_ledger_holds_across_rounds_restarts_withdrawals_and_studies(hospitals):

@@ -50,3 +50,13 @@ def test_a_site_with_a_small_class_adds_nothing(cohort, tmp_path, traffic):
     adding = {site for site, request, reply in traffic if request["kind"] == "recall" and vector(reply).any()}
     assert adding == set(results.sites.dropna(subset="auc").index)
     assert len(adding) == 1
+
+
+def test_a_tolerance_takes_the_stronger_penalty_and_gives_less_away(cohort, tmp_path):
+    def chosen(strengths, tolerance):
+        settings = {"selection": {"enabled": True, "strengths": strengths, "tolerance": tolerance}}
+        return run(*cohort, tmp_path / f"run{tolerance}", settings, rounds=15)
+
+    weak, lenient = chosen([0.01], 0), chosen([0.01, 30], 1)
+    assert set(lenient.selection.strength) == {30}
+    assert lenient.membership.auc < weak.membership.auc

@@ -41,8 +41,11 @@ _PROBES = (
 _LIMITS = (
     "\nOf a masked value, the coordinator can read only the sum over sites. By comparing models or studies, it can "
     "still estimate this site's group averages. A coordinator that alters its software to craft the weights can "
-    "recover individuals' connectomes, and no site can detect that: approve only one that you trust. A model and its "
-    "updates can reveal whether a known scan was trained on. docs/privacy.md has the details."
+    "recover individuals' connectomes, and no site can detect that: approve only one that you trust. docs/privacy.md "
+    "has the details.\n"
+    "THE MODEL CAN GIVE AWAY WHO WAS TRAINED ON to anyone who has it and a person's scan, and so that they "
+    "were in this study. On the public ABIDE data the default model does: a simple attack has an AUC of 0.72, where a "
+    "guess has 0.5. Only differential privacy bounds that, and policy.epsilon in site.toml demands it."
 )
 _MEMBERSHIP = (
     "For the membership check, once, masked, and zeros if this site's figures are withheld: such bins of how sure the "

@@ -40,15 +40,15 @@ def private_messages(proposal: Proposal, every_round: str, models: str) -> str:
             f"Once for each fold, masked and with noise: how many of each class have a score in each of {BINS} bins, "
             "among those trained on and those held out."
         )
-    unit = f"one value of {study.folds.group_column}" if study.folds.group_column else "one subject"
     noise = "This site adds all of the noise, so that holds whatever the coordinator and the other sites do."
     if privacy.noise == "shared" and len(proposal.roster) > 1:
         noise = (
             "THAT RELIES ON THE OTHER SITES adding their shares of the noise, and keeping those and their masks from "
-            f"the coordinator. This site's share alone gives epsilon {epsilon_alone(study, len(proposal.roster)):.3g}."
+            "the coordinator. Each of them knows its own share, and so sees less noise. "
+            f"This site's share alone gives epsilon {epsilon_alone(study, len(proposal.roster)):.3g}."
         )
     return (
         "\n  - ".join(lines)
         + f"\nTogether these are differentially private, with epsilon {privacy.epsilon:g} and delta {privacy.delta:g} "
-        f"for adding or removing {unit}. {noise} docs/guarantee.md has the limits."
+        f"for adding or removing one subject. {noise} docs/guarantee.md has the limits."
     )

@@ -6,6 +6,7 @@ spends only on the releases of that role.
 """
 
 import math
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -21,6 +22,7 @@ Step = tuple[float, float, int]
 # Shares of the budget, in the sense in which Gaussian mechanisms add up: as inverse variances.
 _CENTRE, _LEVEL, _MEMBERS, _TEST = 0.1, 0.03, 0.03, 0.25
 _TOLERANCE = 0.002
+_CALIBRATING = threading.Lock()
 
 
 class Noise(NamedTuple):
@@ -51,9 +53,11 @@ def exposure(study: Study, sites: int) -> Exposure:
 def histories(noise: Noise, privacy: Privacy, jobs: Exposure) -> list[list[Step]]:
     """Return the mechanisms that a subject passes through, for each role that they can have in the study."""
     once = (noise.centre, noise.level, *[noise.members] * jobs.tested)
+    sampled = privacy.sample_rate < 1
     # Without sampling, Gaussian mechanisms compose to one exactly.
-    trained = [(sum(jobs.trained / own**2 for own in once) ** -0.5, 1.0, 1)]
-    trained.append((noise.gradient, privacy.sample_rate, jobs.trained * jobs.rounds))
+    precision = sum(own**-2 for own in once) + (0 if sampled else jobs.rounds / noise.gradient**2)
+    trained = [((jobs.trained * precision) ** -0.5, 1.0, 1)]
+    trained += [(noise.gradient, privacy.sample_rate, jobs.trained * jobs.rounds)] * sampled
     tested = [(noise.test, 1.0, 1)] * jobs.tested
     return [trained, tested] if jobs.apart else [trained + tested]
 
@@ -71,7 +75,8 @@ def epsilon_of(history: list[Step], delta: float, precision: float = 0.01) -> fl
 def study_noise(study: Study, sites: int) -> Noise:
     """Return the least noise with which no subject spends more than the study's epsilon."""
     assert study.privacy
-    return _calibrated(study.privacy, exposure(study, sites))
+    with _CALIBRATING:  # A simulation's sites all ask at once.
+        return _calibrated(study.privacy, exposure(study, sites))
 
 
 def noise_spreads(study: Study, sites: Sequence[str], request: Request, job: Job) -> list[dict[str, float]]:
@@ -127,7 +132,7 @@ def _calibrated(privacy: Privacy, jobs: Exposure) -> Noise:
         return Noise(centre, gradient, level, members, test_scale if jobs.apart else scale / math.sqrt(_TEST))
 
     def spent(history: list[Step]) -> float:
-        return epsilon_of(history, privacy.delta, privacy.epsilon * _TOLERANCE)
+        return epsilon_of(history, privacy.delta, max(privacy.epsilon, 1) * _TOLERANCE)
 
     def least(cost: Callable[[float], float], scale: float) -> float:
         """Epsilon falls about as the inverse of the scale, so a few steps find it. It ends on the safe side."""

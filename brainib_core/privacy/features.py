@@ -16,8 +16,8 @@ def self_standardized(edges: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def centre_term(features: NDArray[np.float32]) -> NDArray[np.float64]:
-    """Return the vector of a subject's rows of self-standardised features, all views side by side."""
-    return np.concatenate([[COUNT_WEIGHT], np.nan_to_num(features).mean(axis=0) * _feature_weight(features.shape[1])])
+    """Return the vector of a subject's self-standardised features, all views side by side."""
+    return np.concatenate([[COUNT_WEIGHT], np.nan_to_num(features) * _feature_weight(len(features))])
 
 
 def pooled_centre(total: NDArray[np.float64], spread: float) -> tuple[float, NDArray[np.float64]]:

@@ -71,6 +71,9 @@ def conflicts(study: Recipe) -> list[str]:
         "inner folds would spend the budget many times over: add --no-selection": study.selection.enabled,
         "subgroups' figures would be lost in the noise: drop [subgroups]": study.subgroups,
         "each repeat would spend the budget again: drop --repeats": study.folds.repeats > 1,
+        "sampled rounds are accounted for one model only: drop privacy.sample_rate, or use --evaluate holdout": (
+            study.privacy and study.privacy.sample_rate < 1 and study.cross_validated
+        ),
         "each subject's gradient is clipped on its own: set training.local_epochs to 0": training.local_epochs,
         "lbfgs needs exact gradients: set training.strategy to fedadam": training.strategy == "lbfgs",
         f"the accountant takes at most {_MAX_ROUNDS} rounds: lower --rounds": training.rounds > _MAX_ROUNDS,

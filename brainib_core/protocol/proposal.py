@@ -22,7 +22,7 @@ MIN_SITES = 3
 class Proposal(Strict):
     """``run`` is random, so an approval covers one run, and no two runs share a mask.
 
-    An explanation whose sum would have fewer than ``min_sites`` sites is left out.
+    An explanation or a membership check whose sum would have fewer than ``min_sites`` sites is left out.
     """
 
     format: Literal["brainib-proposal-1"] = "brainib-proposal-1"
@@ -65,7 +65,9 @@ class Proposal(Strict):
         training = max(len(self.roster) - (self.study.evaluate != "none"), 1)
         if self.study.selection.enabled:
             training = min([training, *(len(job.half) for job in self.jobs("selection") if job.half)])
-        return min(training, self.min_sites) if self.study.explains_subjects else training
+        # Sites whose figures are withheld stay out of the explanations and the membership check.
+        some = not self.study.privacy and (self.study.explain.enabled or self.study.evaluate != "none")
+        return min(training, self.min_sites) if some else training
 
     def jobs(self, stage: Stage) -> list[Job]:
         """Return a stage's jobs, without their sizes."""

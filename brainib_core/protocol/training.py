@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from brainib_core.protocol.strict import Strict
+from brainib_core.protocol.strict import Strict, unwritten
 
 Strategy = Literal["fedavg", "fedprox", "fedadam", "lbfgs"]
 
@@ -61,12 +61,17 @@ def training_defaults(model: str, edges: int, given: dict[str, Any]) -> dict[str
 
 
 class Selection(Strict):
-    """Whether inner folds choose among these ``strengths`` of the penalties and the rounds, and calibrate the score."""
+    """Whether inner folds choose among these ``strengths`` of the penalties and the rounds, and calibrate the score.
+
+    They take the candidate that memorises least, among those whose separation is within the share ``tolerance`` of the
+    best.
+    """
 
     enabled: bool = False
     strengths: tuple[Annotated[float, Field(ge=1e-3, le=1e3)], ...] = Field(
         default=(1.0, 4.0), min_length=1, max_length=8
     )
+    tolerance: float = unwritten(0.0, ge=0, le=1)
 
     @model_validator(mode="after")
     def _differ(self) -> Self:

@@ -45,7 +45,7 @@ def validate(federation: Federation, study: Study, roster: Roster, checkpoint: C
 def choose(
     federation: Federation, study: Study, roster: Roster, checkpoint: Checkpoint, outer: Sequence[Job]
 ) -> Choices:
-    """Give each outer job the candidate that separates the classes best, among subjects whom it does not hold out."""
+    """Give each outer job a candidate that separates the classes best, among subjects whom it does not hold out."""
     chunks, names = validated_together([state.job for state in checkpoint.jobs]), part_names(study.model)
     for jobs in chunks:
         request = Validate(study=study.digest(), jobs=tuple(jobs), round=1, counted=True)
@@ -63,7 +63,10 @@ def choose(
         # Without validation, only the first part can be trusted not to have memorised.
         unchecked = Calibration([1.0] + [0.0] * (len(names) - 1), [0.0] * len(names), 0.0, 0.0, 0)
         default = study.selection.strengths[0], study.training.rounds, unchecked
-        strength, round_, fit = max(found, key=lambda candidate: candidate[2].separation, default=default)
+        best = max((fit.separation for _, _, fit in found), default=0.0)
+        near = [own for own in found if own[2].separation >= best - study.selection.tolerance * abs(best)]
+        # Fewer rounds and a stronger penalty both give less away about who was trained on.
+        strength, round_, fit = min(near, key=lambda candidate: (candidate[1], -candidate[0]), default=default)
         return Choice(
             held_out=job.without,
             strength=strength,

@@ -28,7 +28,8 @@ class Spent(NamedTuple):
 
 def spent(approvals: Sequence[Approval], also: Proposal | None = None) -> Spent:
     """Add up the studies that have released anything, withdrawn ones too. ``also`` counts once either way."""
-    begun = [approval.proposal for approval in approvals if approval.released and approval.proposal != also]
+    text = also and also.text()  # Proposals can be equal and yet have different IDs, as with 0.0 and -0.0.
+    begun = [approval.proposal for approval in approvals if approval.released and approval.text != text]
     settings = [proposal.study.privacy for proposal in (*begun, also) if proposal]
     private = list(filter(None, settings))
     return Spent(

@@ -32,7 +32,7 @@ def roster_objection(proposal: Proposal, own: Card, approvals: Sequence[Approval
             Code.SWAPPED_KEY, f"The roster lacks {own.name}, or gives it other keys. Tell the coordinator."
         )
     for approval in approvals:
-        if approval.proposal.run == proposal.run and approval.proposal != proposal:
+        if approval.proposal.run == proposal.run and approval.text != proposal.text():
             swapped = [card.name for card in proposal.roster if card not in approval.proposal.roster]
             if swapped and proposal.sites == approval.proposal.sites:
                 why = f"The keys of {listed(swapped)} were swapped after this run was approved as {approval.id}."

@@ -3,10 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from brainib_client.cohort import Cohort
+from brainib_client.identifiers import subject_key
 from brainib_client.inputs import Edges, connectivity
 from brainib_client.table import is_missing, value_key
 from brainib_core.protocol.study import Study
@@ -15,29 +13,29 @@ _KEPT_BYTES = 200_000_000
 
 
 class Person(NamedTuple):
-    """A subject, or all who share a value of the group column. ``name`` is the same whoever else is in the cohort."""
+    """A subject. ``name`` is the same whoever else is in the cohort, and however their ID is spelt."""
 
     name: str
-    rows: NDArray[np.intp]
-    labels: NDArray[np.bool_]
+    row: int
+    positive: bool
 
 
 class People:
-    """A cohort, person by person. The first features are kept between requests, and the rest are computed again."""
+    """A cohort by family, which is one person unless there is a group column. The first features are kept."""
 
     def __init__(self, cohort: Cohort, study: Study) -> None:
-        subjects, places = cohort.store.manifest.subjects, defaultdict(list)
+        self.families = defaultdict[str, list[Person]](list)
         groups = cohort.cells(cohort.codes.group) if cohort.codes.group else [""] * len(cohort.rows)
-        for at, (row, group) in enumerate(zip(cohort.rows, groups, strict=True)):
-            places[f"subject {subjects[row].id}" if is_missing(group) else f"group {value_key(group)}"].append(at)
-        self.all = [Person(name, cohort.rows[own], cohort.labels[own]) for name, own in places.items()]
+        for row, positive, group in zip(cohort.rows.tolist(), cohort.labels.tolist(), groups, strict=True):
+            person = Person(f"subject {subject_key(cohort.store.manifest.subjects[row].id)}", row, positive)
+            self.families[person.name if is_missing(group) else f"group {value_key(group)}"].append(person)
         self._study, self._stored = study, [cohort.store.connectivity(view) for view in study.stored_views]
-        self._features: dict[str, Edges] = {}
+        self._features: dict[int, Edges] = {}
 
     def read(self, person: Person) -> tuple[Edges, Edges]:
         """Return a person's Fisher z and unscaled features. Call it on one of the engine's workers."""
-        views = [edges[person.rows] for edges in self._stored]
-        features = self._features.get(person.name) or connectivity(self._study, views)
+        views = [edges[[person.row]] for edges in self._stored]
+        features = self._features.get(person.row) or connectivity(self._study, views)
         if 4 * sum(self._study.edges) * len(self._features) < _KEPT_BYTES:
-            self._features[person.name] = features
+            self._features[person.row] = features
         return views, features

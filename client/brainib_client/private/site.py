@@ -7,6 +7,7 @@ person moves a sum by at most its bound, whatever weights the coordinator sends.
 import hashlib
 import math
 from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 import torch
@@ -73,29 +74,24 @@ class PrivateSite:
 
     def group_size(self, request: Request) -> int:
         """Return how many people a reply may be computed from. It is for the site's own log."""
-        return len(self.people.all)
-
-    def bound(self, request: Request) -> float:
-        """Return the most by which one person moves each job's part of a reply."""
-        return self._privacy.clip if isinstance(request, Train) else 1.0
+        return sum(map(len, self.people.families.values()))
 
     def sums(self, request: Request, weights: NDArray[np.float32]) -> Values:
         """Return the reply before its noise: [jobs, roles, values]. Only an evaluation has a second role."""
-        roles, people = 1 + isinstance(request, Evaluate), self.people.all
+        roles, families = 1 + isinstance(request, Evaluate), list(self.people.families.items())
         shape = len(request.jobs), roles, self.gate.layouts.reply_length(request) // (len(request.jobs) * roles)
+        bound = self._privacy.clip if isinstance(request, Train) else 1.0
 
         def add_up(shard: int) -> Values:
             sums = np.zeros(shape)
-            for person in people[shard::_SHARDS]:
-                taking = [
-                    (at, role)
-                    for at, job in enumerate(request.jobs)
-                    if (role := self._role(request, job, person)) < roles
-                ]
-                data = self.people.read(person) if taking else ([], [])
-                for at, role in taking:
-                    vector = self._vector(request, request.jobs[at], weights[at], person, data)
-                    sums[at, role] += clipped(vector, self.bound(request))
+            for family, members in families[shard::_SHARDS]:
+                read = cache(self.people.read)
+                for at, job in enumerate(request.jobs):
+                    if (role := int(self._holds_out(job, family))) < roles:
+                        drawn = (person for person in members if self._samples(request, job, person))
+                        vectors = (self._vector(request, job, weights[at], one, read(one)) for one in drawn)
+                        # Clipping brings no two vectors further apart, so the bound holds for a member and for all.
+                        sums[at, role] += clipped(sum((clipped(own, bound) for own in vectors), np.zeros(())), bound)
             return sums
 
         return np.asarray(np.sum(self._engine.run(add_up, range(_SHARDS)), axis=0))
@@ -105,39 +101,29 @@ class PrivateSite:
         spreads = [noise_spreads(self._study, self._sites, request, job) for job in request.jobs]
         return np.array([[own.get(self.name, 0.0) for own in roles] for roles in spreads])
 
-    def holds_out(self, job: Job, person: Person) -> bool:
-        """Say whether a job tests on a person rather than training on them."""
+    def _holds_out(self, job: Job, family: str) -> bool:
         if job.fold is None:
             return job.held_out == self.name
-        return self._chance.whole("fold", person.name) % self._study.folds.count + 1 == job.fold
+        return self._chance.whole("fold", family) % self._study.folds.count + 1 == job.fold
 
-    def _role(self, request: Request, job: Job, person: Person) -> int:
-        """Return 0 for a person who is trained on, 1 for one who is held out, and 2 for one who sits a round out."""
-        if self.holds_out(job, person):
-            return 1
-        if isinstance(request, Train):
-            return (
-                0
-                if self._chance.happens(self._privacy.sample_rate, "sample", job.name, request.round, person.name)
-                else 2
-            )
-        return 0
+    def _samples(self, request: Request, job: Job, person: Person) -> bool:
+        if not isinstance(request, Train):
+            return True
+        return self._chance.happens(self._privacy.sample_rate, "sample", job.name, request.round, person.name)
 
     def _vector(
         self, request: Request, job: Job, weights: NDArray[np.float32], person: Person, data: tuple[Edges, Edges]
     ) -> Values:
         if isinstance(request, Fit):
-            return centre_term(np.concatenate(data[1], axis=1))
-        flat, scans = self._engine.model(weights), Scans(self._engine, self._study, *data, person.labels)
+            return centre_term(np.concatenate(data[1], axis=1)[0])
+        flat, scans = self._engine.model(weights), Scans(self._engine, self._study, *data, np.array([person.positive]))
         subjects = scans.subjects(flat.model, harmonized(self._study, flat.model, (), 0)).take(slice(None))
         if isinstance(request, Train):
             return _gradient(flat, subjects, self._chance.whole("dropout", job.name, request.round, person.name))
-        scores = score(flat, subjects).double().cpu().numpy()
+        own = float(score(flat, subjects))
         if isinstance(request, Level):
-            shares = (scores / SCORE_RANGE).clip(-1, 1)
-            return np.array([shares.mean(), np.abs(shares).mean()]) / math.sqrt(2)
-        cells = np.searchsorted(BOUNDARIES, scores) + BINS * person.labels
-        return np.bincount(cells, minlength=2 * BINS) / len(cells)
+            return np.array([own, abs(own)]) / (SCORE_RANGE * math.sqrt(2))  # Clipping cuts it off at that range.
+        return np.eye(2 * BINS)[int(np.searchsorted(BOUNDARIES, own)) + BINS * person.positive]
 
 
 def _gradient(flat: FlatModel, subjects: Subjects, seed: int) -> Values:

@@ -1,12 +1,13 @@
 """A private study from the roll call to its results."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from brainib_core.evaluation.membership import NO_NON_MEMBERS, Membership, margins
+from brainib_core.evaluation.membership import FALSE_POSITIVE_RATE, NO_NON_MEMBERS, Membership, margins
 from brainib_core.evaluation.metrics import Metrics, OverallMetrics
 from brainib_core.explain import attribution
 from brainib_core.models.linear import Linear
@@ -77,6 +78,7 @@ def conduct(
 
 
 def _evaluate(federation: Federation, study: Study, states: Sequence[JobState]) -> tuple[OverallMetrics, Membership]:
+    assert study.privacy
     if study.evaluate == "none":
         return OverallMetrics(n=None, note="Not evaluated: no subject was held out."), Membership(note=NO_NON_MEMBERS)
     folds = [state for state in states if state.job.without]
@@ -84,10 +86,13 @@ def _evaluate(federation: Federation, study: Study, states: Sequence[JobState]) 
     members, others = np.sum(sums, axis=0).reshape(2, 2, BINS)
     member_spread, spread = np.linalg.norm(spreads, axis=0)
     overall = record_noisy(OverallMetrics(n=None), others, spread)
-    counts, noise = margins(np.array([others, members])), np.sqrt(2) * np.array([spread, member_spread])
+    times = max(len(folds) - 1, 1)  # That each subject is a member, which must not narrow the interval.
+    counts, noise = margins(np.array([others, members / times])), np.sqrt(2) * np.array([spread, member_spread / times])
     if not (found := estimate(lambda tally: tally.auc, counts, noise)):
         return overall, Membership(note=DROWNED)
-    note = "The noise hides a false-positive rate of 1%."
+    note = "The noise hides how many members it finds at 1% false positives."
+    if (most := math.exp(study.privacy.epsilon) * FALSE_POSITIVE_RATE + study.privacy.delta) < 1:
+        note += f" The guarantee holds any attack there to {math.ceil(100 * most)}%."
     return overall, Membership(auc=found[0], auc_interval=found[1], note=note)
 
 

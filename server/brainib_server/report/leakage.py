@@ -1,6 +1,5 @@
 """What a model gives away and what is guaranteed, in plain words. The terminal and the report say the same."""
 
-from brainib_core.protocol.study import Study
 from brainib_server.results import RunResults
 
 
@@ -19,18 +18,17 @@ def on_membership(results: RunResults) -> str:
     )
 
 
-def on_guarantee(study: Study, results: RunResults) -> str:
+def on_guarantee(results: RunResults) -> str:
     """State epsilon and delta, and what they rest on."""
     if not (given := results.privacy):
         return ""
-    unit = f"value of {study.folds.group_column}" if study.folds.group_column else "subject"
     reliance = "That does not rely on other sites' noise."
     if given.relies_on_other_sites:
         reliance = (
-            "That relies on every site adding its share of the noise. One site's share alone gives epsilon "
-            f"{given.epsilon_alone:.3g}."
+            "That relies on every site adding its share of the noise, and on the observer knowing none of the shares. "
+            f"One site's share alone gives epsilon {given.epsilon_alone:.3g}."
         )
     return (
-        f"The whole study is differentially private for each {unit}, with epsilon {given.epsilon:g} and delta "
+        f"The whole study is differentially private for each subject, with epsilon {given.epsilon:g} and delta "
         f"{given.delta:g}. {reliance}"
     )

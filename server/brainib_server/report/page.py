@@ -88,7 +88,7 @@ def _page(run: Run, tables: Mapping[str, pd.DataFrame], figures: Mapping[str, st
         table_one=run.census and TableOne(run, run.census),
         follows=finding.follows,
         on_membership=leakage.on_membership(run.results),
-        on_guarantee=leakage.on_guarantee(run.study, run.results),
+        on_guarantee=leakage.on_guarantee(run.results),
         private_bins=privacy.BINS,
         tables=tables,
         figures=figures,
