@@ -26,8 +26,9 @@ def peak_megabytes(process: subprocess.Popen) -> float:
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1e3
 
 
-def outcome(run: Path) -> tuple[dict, bytes]:
-    return json.loads((run / "results.json").read_text()) | {"seconds": 0}, (run / "model.safetensors").read_bytes()
+def outcome(run: Path) -> tuple[dict, list[bytes]]:
+    models = [path.read_bytes() for path in (run / "model.safetensors", *sorted(run.glob("folds/*")))]
+    return json.loads((run / "results.json").read_text()) | {"seconds": 0}, models
 
 
 def main() -> None:

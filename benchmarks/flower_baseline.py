@@ -85,9 +85,9 @@ def round_seconds(nodes: int, request: int, reply: int, rounds: int, *, resident
         _write_files(root, address, config)
         tls = ["--ssl-ca-certfile", "ca.crt", "--ssl-certfile", "server.pem", "--ssl-keyfile", "server.pem"]
         processes = [start("flower-superlink", "--host", "127.0.0.1", "--port", port, "--enable-supernode-auth", *tls)]
-        _wait(partial(_listens, port), processes, root)
+        _wait(partial(listens, port), processes, root)
         for node in range(nodes):
-            key = _write_key(root / f"node-{node}")
+            key = write_key(root / f"node-{node}")
             subprocess.run(["flwr", "supernode", "register", f"{key}.pub", "here"], check=True, **options)
             stock = ["--superlink", address, "--root-certificates", "ca.crt", "--auth-supernode-private-key", key]
             if resident:
@@ -116,7 +116,7 @@ def _write_files(root: Path, address: str, config: dict) -> None:
     (root / "app" / "echo_client.py").write_text(CLIENT_APP)
 
 
-def _write_key(path: Path) -> Path:
+def write_key(path: Path) -> Path:
     key, formats = ec.generate_private_key(ec.SECP256R1()), serialization
     path.write_bytes(key.private_bytes(formats.Encoding.PEM, formats.PrivateFormat.OpenSSH, formats.NoEncryption()))
     public = key.public_key().public_bytes(formats.Encoding.OpenSSH, formats.PublicFormat.OpenSSH)
@@ -124,7 +124,7 @@ def _write_key(path: Path) -> Path:
     return path
 
 
-def _listens(port: int) -> bool:
+def listens(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 

@@ -12,7 +12,7 @@ from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from brainib_server.grid import PollingGrid
+from brainib_server.grid import PollingGrid, identify
 
 _RUN_ID = 1
 
@@ -39,9 +39,7 @@ class SimulatedGrid(PollingGrid):
         return [NodeInfo(node_id=node, name=name) for node, name in self._names.items()]
 
     def _identify(self, message: Message) -> str:
-        # Flower has no setter for this; its own grids do the same.
-        message.metadata.__dict__["_message_id"] = message_id = next(self._message_ids)
-        return message_id
+        return identify(message, next(self._message_ids))
 
 
 class LocalGrid(SimulatedGrid):

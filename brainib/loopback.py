@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+import brainib.site
 from brainib_client.consent.approvals import Approvals
 from brainib_client.folder import SiteFolder
 from brainib_core.cores import core_count
@@ -87,6 +88,12 @@ class Loopback:
                 time.sleep(_POLL_SECONDS)
         if study.returncode:
             raise self._failure("study")
+
+    def approve_offers(self, **options: Any) -> None:
+        """Approve every offer at every site, in this process."""
+        for folder in self.sites.values():
+            for offer in Approvals(folder).offers():
+                brainib.site.approve(offer, yes=True, folder=folder.path, quiet=True, **options)
 
     def start(self, site: str | None, *options: object) -> None:
         """Start a site's agent, or for None the coordinator."""

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 
 import brainib
 from brainib.loopback import Loopback, free_port
-from brainib_client.consent.approvals import Approvals
 from brainib_core.models.registry import state_size
 from brainib_server.federation import Federation, Observer
 from brainib_server.link.grid import LinkGrid
@@ -73,11 +72,6 @@ class Network(Loopback):
     def said(self, party, pattern):
         """Return the latest match in a process's output."""
         return until(lambda: re.findall(pattern, self.log(party).read_text()))[-1]
-
-    def approve_offers(self, **options):
-        for site in self.sites.values():
-            for offer in Approvals(site).offers():
-                brainib.site.approve(offer, yes=True, folder=site.path, quiet=True, **options)
 
     @contextmanager
     def running(self, command, *arguments, **options):

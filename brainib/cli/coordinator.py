@@ -17,6 +17,13 @@ Folder = Annotated[Path, Option(help="The coordinator's own folder.", envvar="BR
 Certificate = Annotated[Path | None, option("The server's certificate, with any intermediates.", _OWN, "FILE.pem")]
 Key = Annotated[Path | None, option("Its private key.", _OWN, "FILE.pem")]
 Authority = Annotated[Path | None, option("The CA that sites are to trust.", _OWN, "FILE.pem")]
+Preset = Annotated[str | None, option("A known data set's classes, as in abide.", STUDY, "NAME")]
+Positive = Annotated[str | None, option("The positive class's name.", STUDY, "NAME")]
+Negative = Annotated[str | None, option("The negative class's name.", STUDY, "NAME")]
+Atlas = Annotated[str | None, option("aal116 or power264.", STUDY, "NAME")]
+Regions = Annotated[list[int] | None, option("For another atlas, its size; one for each view.", STUDY, "N")]
+Sites = Annotated[list[str] | None, Option("--site", help="A site that takes part. By default, all.", metavar="NAME")]
+MinSites = Annotated[int, Option(help="Leave out an explanation whose sum would have fewer sites.", metavar="N", min=1)]
 Timeout = Annotated[
     float | None, Option(help="Give up when a site is this late. By default, wait.", metavar="SECONDS", min=0)
 ]
@@ -62,11 +69,11 @@ def start(context: typer.Context, folder: Folder = coordinator.FOLDER, quiet: Qu
 def run(
     context: typer.Context,
     out: shared.Out,
-    preset: Annotated[str | None, option("A known data set's classes, as in abide.", STUDY, "NAME")] = None,
-    positive: Annotated[str | None, option("The positive class's name.", STUDY, "NAME")] = None,
-    negative: Annotated[str | None, option("The negative class's name.", STUDY, "NAME")] = None,
-    atlas: Annotated[str | None, option("aal116 or power264.", STUDY, "NAME")] = None,
-    regions: Annotated[list[int] | None, option("For another atlas, its size; one for each view.", STUDY, "N")] = None,
+    preset: Preset = None,
+    positive: Positive = None,
+    negative: Negative = None,
+    atlas: Atlas = None,
+    regions: Regions = None,
     denoise: shared.Denoise = None,
     harmonize: shared.Harmonize = None,
     regress: shared.Regress = None,
@@ -84,12 +91,8 @@ def run(
     study: shared.StudyFile = None,
     explain: shared.Explain = None,
     region_table: shared.RegionTable = None,
-    sites: Annotated[
-        list[str] | None, Option("--site", help="A site that takes part. By default, all.", metavar="NAME")
-    ] = None,
-    min_sites: Annotated[
-        int, Option(help="Leave out an explanation whose sum would have fewer sites.", metavar="N", min=1)
-    ] = 3,
+    sites: Sites = None,
+    min_sites: MinSites = 3,
     timeout: Timeout = None,
     overwrite: shared.Overwrite = False,
     folder: Folder = coordinator.FOLDER,
@@ -98,6 +101,29 @@ def run(
     """Offer a study to the sites, wait for their approval, and run it."""
     with plain_errors():
         coordinator.run(**context.params)
+
+
+@app.command()
+def flower_app(
+    context: typer.Context,
+    directory: Annotated[Path, Argument(help="Where to write the app.", metavar="APP")],
+    out: shared.Out,
+    preset: Preset = None,
+    positive: Positive = None,
+    negative: Negative = None,
+    atlas: Atlas = None,
+    regions: Regions = None,
+    study: shared.StudyFile = None,
+    region_table: shared.RegionTable = None,
+    sites: Sites = None,
+    min_sites: MinSites = 3,
+    overwrite: shared.Overwrite = False,
+    folder: Folder = coordinator.FOLDER,
+    quiet: Quiet = False,
+) -> None:
+    """Write a study as a Flower app, for `flwr run` on a stock SuperLink."""
+    with plain_errors():
+        coordinator.flower_app(**context.params)
 
 
 @app.command()

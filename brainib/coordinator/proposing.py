@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from brainib.configuration import Configuration, Reading
+from brainib.region_tables import Paths, view_regions, with_cerebellum
 from brainib_client.table import value_key
 from brainib_core.connectome.regions import ATLASES, atlas_name, region_table
 from brainib_core.documents import MAX_DOCUMENT_BYTES, validate
@@ -20,7 +21,12 @@ from brainib_core.protocol.study import Study, View
 
 
 def complete_study(
-    configuration: Configuration, positive: str | None, negative: str | None, atlas: str | None, regions: Sequence[int]
+    configuration: Configuration,
+    positive: str | None,
+    negative: str | None,
+    atlas: str | None,
+    regions: int | Sequence[int],
+    region_table: Paths = (),
 ) -> Study:
     """Add the classes and the views, which a simulation would find in the data."""
     data, label = configuration.data, configuration.label
@@ -34,9 +40,10 @@ def complete_study(
             "Name the two classes, as in --positive autism --negative control. "
             "A study file has them under [label]. Sites map their codes."
         )
-    views = _views(configuration, atlas, regions)
+    views = _views(configuration, atlas, [regions] if isinstance(regions, int) else regions)
     given: dict[str, Any] = {"label": {"positive": positive.strip(), "negative": negative.strip()}, "views": views}
-    return validate(Study, configuration.recipe | given)
+    study = validate(Study, configuration.recipe | given)
+    return with_cerebellum(study, view_regions(study, region_table))
 
 
 def propose(

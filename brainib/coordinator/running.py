@@ -1,15 +1,17 @@
 """Running a study over the network: the simulation's ``ServerApp``, on the SuperLink's ``Grid``."""
 
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+
+from flwr.serverapp import Grid
 
 from brainib.configuration import configure, privacy_flags, study_flags, study_toml
 from brainib.coordinator import FOLDER
 from brainib.coordinator.proposing import complete_study, propose
 from brainib.display import Display
-from brainib.region_tables import Paths, as_paths, view_regions, with_cerebellum
+from brainib.region_tables import Paths, as_paths, view_regions
 from brainib.reporting import finish, note_setting
 from brainib.results import Results
 from brainib_core.documents import read_stored
@@ -21,8 +23,10 @@ from brainib_core.protocol.study import Study
 from brainib_server.app import create_server_app
 from brainib_server.checkpoint import Checkpoint
 from brainib_server.folder import CoordinatorFolder
+from brainib_server.grid import PollingGrid
 from brainib_server.link.grid import LinkGrid
 from brainib_server.link.state import LinkState
+from brainib_server.link.stock_grid import StockGrid
 from brainib_server.report.run import Setting
 from brainib_server.run_folder import RunFolder
 from brainib_server.seal import Seal
@@ -87,16 +91,14 @@ def run(
         model, evaluate, folds, repeats, group_column, rounds, seed, explain, denoise, harmonize, regress, selection
     ) | privacy_flags(epsilon, delta, noise)
     configuration = configure(Path(study) if study else None, flags | {"data": {"preset": preset}})
-    counts = [regions] if isinstance(regions, int) else regions
-    wanted, keep_seed = complete_study(configuration, positive, negative, atlas, counts), "seed" in configuration.recipe
-    wanted = with_cerebellum(wanted, view_regions(wanted, region_table))
+    wanted = complete_study(configuration, positive, negative, atlas, regions, region_table)
     paths, display = RunFolder(Path(out)), Display(quiet)
     return run_study(
         wanted,
         paths,
         Path(folder),
         display,
-        keep_seed=keep_seed,
+        keep_seed="seed" in configuration.recipe,
         overwrite=overwrite,
         sites=sites,
         min_sites=min_sites,
@@ -118,22 +120,35 @@ def run_study(
     timeout: float | None = None,
     region_table: Paths = (),
 ) -> Results:
-    """Run a complete study, under the proposal that ``paths`` holds if its terms are the same."""
+    """Run a complete study."""
     started, home = time.monotonic(), CoordinatorFolder.open(folder)
     with _sole_study(home):
-        before = _proposal_in(paths) if paths.proposal.exists() and not (overwrite and paths.results.exists()) else None
-        roster = list({name.strip().casefold(): home.card(name) for name in sites}.values())
-        if before and not keep_seed:
-            wanted = wanted.model_copy(update={"seed": before.study.seed})
-        if before and before.study == wanted and paths.has_checkpoint() and not (roster or overwrite):
-            roster = list(before.roster)  # A site that has enrolled since is no reason to start again.
-        roster = roster or list(home.cards().values())
-        terms = wanted, set(roster), min_sites, SOFTWARE
-        if before and (before.study, set(before.roster), before.min_sites, before.software) == terms:
-            proposal = before
-        else:
-            proposal = propose(wanted, roster, home.begun(), keep_seed=keep_seed, min_sites=min_sites)
+        proposal = proposal_for(wanted, paths, home, sites, min_sites, keep_seed=keep_seed, overwrite=overwrite)
         return _conduct(home, paths, proposal, timeout, display, started, region_table, overwrite=overwrite)
+
+
+def proposal_for(
+    wanted: Study,
+    paths: RunFolder,
+    home: CoordinatorFolder,
+    sites: Sequence[str],
+    min_sites: int,
+    *,
+    keep_seed: bool,
+    overwrite: bool,
+) -> Proposal:
+    """Return the proposal that ``paths`` holds if its terms are the same, and otherwise a new one."""
+    before = _proposal_in(paths) if paths.proposal.exists() and not (overwrite and paths.results.exists()) else None
+    roster = list({name.strip().casefold(): home.card(name) for name in sites}.values())
+    if before and not keep_seed:
+        wanted = wanted.model_copy(update={"seed": before.study.seed})
+    if before and before.study == wanted and paths.has_checkpoint() and not (roster or overwrite):
+        roster = list(before.roster)  # A site that has enrolled since is no reason to start again.
+    roster = roster or list(home.cards().values())
+    terms = wanted, set(roster), min_sites, SOFTWARE
+    if before and (before.study, set(before.roster), before.min_sites, before.software) == terms:
+        return before
+    return propose(wanted, roster, home.begun(), keep_seed=keep_seed, min_sites=min_sites)
 
 
 def resume(
@@ -141,13 +156,15 @@ def resume(
     *,
     without: Sequence[str] = (),
     timeout: float | None = None,
+    grid: Grid | None = None,
     folder: str | Path = FOLDER,
     quiet: bool = False,
 ) -> Results:
     """Go on with the run in ``out``, by default the latest, after its last whole round.
 
     ``without`` names sites to leave behind. That is a new run, which the others must approve: it starts from round
-    1 with other weights, so that no round is summed over two rosters.
+    1 with other weights, so that no round is summed over two rosters. ``grid`` is the one that ``flwr run`` gives a
+    ``ServerApp``, in place of the coordinator's own SuperLink.
     """
     started, home, display = time.monotonic(), CoordinatorFolder.open(folder), Display(quiet)
     if out is None:
@@ -174,7 +191,7 @@ def resume(
                 raise BrainibError(f"{paths.path} has finished. Start a new run with --site for each site that stays.")
             proposal = propose(proposal.study, staying, home.begun(), keep_seed=False, min_sites=proposal.min_sites)
             display.say("Fewer sites make a new run: it starts from round 1, once each of them has approved it.")
-        return _conduct(home, paths, proposal, timeout, display, started, overwrite=changed)
+        return _conduct(home, paths, proposal, timeout, display, started, grid=grid, overwrite=changed)
 
 
 def _sole_study(home: CoordinatorFolder) -> AbstractContextManager[None]:
@@ -187,17 +204,11 @@ def _proposal_in(paths: RunFolder) -> Proposal:
     return read_stored(Proposal, paths.proposal)
 
 
-def _conduct(
-    home: CoordinatorFolder,
-    paths: RunFolder,
-    proposal: Proposal,
-    timeout: float | None,
-    display: Display,
-    started: float,
-    region_table: Paths = (),
-    *,
-    overwrite: bool,
-) -> Results:
+@contextmanager
+def claimed(
+    home: CoordinatorFolder, paths: RunFolder, proposal: Proposal, region_table: Paths, *, overwrite: bool
+) -> Iterator[None]:
+    """Hold the run's folder, with all that ``resume`` needs written in it."""
     study = proposal.study
     identity = {
         "settings": study.digest(),
@@ -208,31 +219,64 @@ def _conduct(
     same_views = paths.setting.exists() and paths.proposal.exists() and _proposal_in(paths).study.views == study.views
     known = read_stored(Setting, paths.setting).regions if same_views else ()  # A resumed run keeps its tables.
     with paths.claim(identity, [home.path, *as_paths(region_table)], overwrite=overwrite, proposal=proposal.text()):
-        if paths.results.exists():
-            display.say(f"{paths.path} already holds this run, finished. Nothing was changed.")
-        else:
+        if not paths.results.exists():
             write_atomically(paths.study, study_toml(study))
             note_setting(paths, study, view_regions(study, region_table, known))
-            display.say(
-                f"Study {proposal_id(proposal.text())}: {study.model.name}, {study.label.positive} against "
-                f"{study.label.negative}, seed {study.seed}, at {listed(proposal.sites, 20)}."
-            )
-            _federate(home, paths, proposal, timeout, display, started)
-        finish(paths, region_table)
-    results = Results(paths.path)
-    display.results(study, results.record, paths.path)
-    return results
+        yield
 
 
-def _federate(
+def _conduct(
     home: CoordinatorFolder,
     paths: RunFolder,
     proposal: Proposal,
     timeout: float | None,
     display: Display,
     started: float,
+    region_table: Paths = (),
+    *,
+    grid: Grid | None = None,
+    overwrite: bool,
+) -> Results:
+    study = proposal.study
+    with claimed(home, paths, proposal, region_table, overwrite=overwrite):
+        if paths.results.exists():
+            display.say(f"{paths.path} already holds this run, finished. Nothing was changed.")
+        else:
+            display.say(
+                f"Study {proposal_id(proposal.text())}: {study.model.name}, {study.label.positive} against "
+                f"{study.label.negative}, seed {study.seed}, at {listed(proposal.sites, 20)}."
+            )
+            with _reaching(home, proposal, grid) as sites:
+                _federate(home, paths, proposal, sites, timeout, display, started)
+        finish(paths, region_table)
+    results = Results(paths.path)
+    display.results(study, results.record, paths.path)
+    return results
+
+
+@contextmanager
+def _reaching(home: CoordinatorFolder, proposal: Proposal, stock: Grid | None) -> Iterator[PollingGrid]:
+    if stock:
+        with exclusive(home.link_lock, "`brainib coordinator start` is running. Stop it to use a stock SuperLink."):
+            yield StockGrid(stock, home, proposal.roster)
+        return
+    state = LinkState(home.database)
+    try:
+        yield LinkGrid(state, proposal.roster)
+    finally:
+        state.end_run()
+
+
+def _federate(
+    home: CoordinatorFolder,
+    paths: RunFolder,
+    proposal: Proposal,
+    grid: PollingGrid,
+    timeout: float | None,
+    display: Display,
+    started: float,
 ) -> None:
-    seal, state = Seal(proposal, home.signing_key()), LinkState(home.database)
+    seal = Seal(proposal, home.signing_key())
     tracker = Tracker(home, proposal, paths.path, display.say, timeout)
     error: str | None = "It was interrupted."
     try:
@@ -243,7 +287,6 @@ def _federate(
                     tracker.completed(checkpoint.round, selecting=stage == "selection")
                 show(stage, checkpoint)
 
-            grid = LinkGrid(state, proposal.roster)
             create_server_app(proposal.study, paths, on_round, display.say, started, seal, tracker)(
                 grid, grid.context()
             )
@@ -253,4 +296,3 @@ def _federate(
         raise
     finally:
         tracker.ended(error)
-        state.end_run()

@@ -12,7 +12,7 @@ from brainib.site import FOLDER
 from brainib.site.approving import find_study, review_study
 from brainib.site.briefing import brief, show_messages
 from brainib.site.data import declared_classes, label_values, read_data
-from brainib_client.agent.connection import Connection
+from brainib_client.agent.connection import Connection, SignOnRefused
 from brainib_client.consent.approvals import Approvals
 from brainib_client.folder import SiteFolder
 from brainib_client.store import MANIFEST
@@ -110,7 +110,12 @@ def _classes(site: SiteFolder) -> str:
 def _connection(site: SiteFolder, heard: dict[str, str]) -> str:
     kit, running = site.kit(), is_held(site.agent_lock)
     with Connection(kit, site.keys, site.settings().network.proxy) as connection:
-        connection.activate()
+        try:
+            connection.activate()
+        except SignOnRefused:
+            if running:
+                return f"a stock SuperLink answers at {kit.address}; the running agent's log says if it is signed on"
+            raise
         if not running:
             connection.deactivate()
     expires = datetime.fromtimestamp(ssl.cert_time_to_seconds(connection.certificate["notAfter"]), UTC)

@@ -26,6 +26,7 @@ class Code(IntEnum):
     AGAINST_POLICY = 1018
     TOO_LARGE = 1019
     DISK_FULL = 1030
+    NOT_PUBLIC = 1031
     OUT_OF_MEMORY = 1040
 
 
@@ -51,6 +52,7 @@ ADVICE = {
     Code.OTHER_VIEWS: "its atlas, views, denoising or limits are not the study's. `brainib site check` says how.",
     Code.COHORT_CHANGED: f"the cohort that it approved can no longer be used. {_NEW_RUN}",
     Code.AGAINST_POLICY: "its policy no longer allows this study. `brainib site check` says why.",
+    Code.NOT_PUBLIC: "it is a stock SuperNode, which serves only data declared public. Use `brainib site start`.",
     Code.TOO_LARGE: "the request is larger than a site accepts. Lower protocol.chunk_megabytes.",
     Code.OUT_OF_MEMORY: "its GPU is full. It can free memory there and go on, or use --device cpu in a new run.",
 }

@@ -14,13 +14,21 @@ CLOCK_TOLERANCE_SECONDS = 150
 
 
 class Route(StrEnum):
-    """The only routes that answer."""
+    """The only routes that the gateway answers."""
 
     ACTIVATE = "activate-node"
     DEACTIVATE = "deactivate-node"
     HEARTBEAT = "send-node-heartbeat"
     PULL = "pull-messages"
     PUSH = "push-messages"
+
+
+class ObjectRoute(StrEnum):
+    """The further routes by which a stock SuperLink moves a message's content."""
+
+    PULL = "pull-object"
+    PUSH = "push-object"
+    CONFIRM = "confirm-message-received"
 
 
 class Reason(StrEnum):

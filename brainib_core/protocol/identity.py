@@ -86,8 +86,14 @@ class Card(Strict):
 
     def node_pem(self) -> bytes:
         """Return the node key as Flower names a node."""
-        key = ec.EllipticCurvePublicKey.from_encoded_point(NODE_CURVE, bytes.fromhex(self.node_key))
-        return key.public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+        return self._node().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+
+    def node_openssh(self) -> bytes:
+        """Return the node key as ``flwr supernode register`` takes it."""
+        return self._node().public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH)
+
+    def _node(self) -> ec.EllipticCurvePublicKey:
+        return ec.EllipticCurvePublicKey.from_encoded_point(NODE_CURVE, bytes.fromhex(self.node_key))
 
 
 class Kit(Strict):

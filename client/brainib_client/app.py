@@ -21,7 +21,7 @@ def create_client_app(respond: Responder, error_log: Path) -> ClientApp:
     @app.query()
     def answer(message: Message, context: Context) -> Message:
         try:
-            record = message.content.config_records.get(RECORD, ConfigRecord())
+            record = message.content.get(RECORD, ConfigRecord())  # config_records would hold it in a reference cycle.
             return Message(RecordDict({RECORD: ConfigRecord(dict(respond(record)))}), reply_to=message)
         except Refusal as refusal:
             code = refusal.code

@@ -36,6 +36,7 @@ class Policy(Strict):
     epsilon: float | None = Field(default=None, gt=0)
     delta: float = Field(default=1e-4, gt=0, lt=1)
     shared_noise: bool = False
+    public_data: bool = False
 
     @model_validator(mode="after")
     def _has_a_budget(self) -> Self:

@@ -128,7 +128,7 @@ class Federation:
             raise BrainibError(f"Site {site} answered {code.name}: {ADVICE[code]}")
 
     def _vector(self, site: str, reply: Message, length: int, digest: bytes) -> NDArray[np.int64]:
-        record = reply.content.config_records.get(RECORD, ConfigRecord())
+        record = reply.content.get(RECORD, ConfigRecord())  # config_records would hold the reply in a reference cycle.
         vector = record.get("vector")
         if not isinstance(vector, bytes) or len(vector) != 8 * length:
             raise BrainibError(f"Site {site} sent a malformed reply. Install the same version everywhere.")

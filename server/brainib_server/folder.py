@@ -111,6 +111,10 @@ class CoordinatorFolder:
         """Return the file whose time is a site's last contact. It is empty once the site has signed off."""
         return self._seen / self.card_file(node_pem).stem
 
+    def note_contact(self, node_pem: bytes, *, connected: bool = True) -> None:
+        """Record for the status that a site is in contact, or has signed off."""
+        self.seen_file(node_pem).write_bytes(b"connected" * connected)
+
     def enroll(self, card: Card) -> Kit:
         """Admit a site, and return its kit. Enrolling the same card again changes nothing."""
         for other in self.cards().values():

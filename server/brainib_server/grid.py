@@ -10,6 +10,12 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 
 
+def identify(message: Message, message_id: str) -> str:
+    """Give a message its ID, and return that. Flower has no setter for it; its own grids do the same."""
+    message.metadata.__dict__["_message_id"] = message_id
+    return message_id
+
+
 class PollingGrid(Grid):
     """A grid with a run of its own, whose ``pull_messages`` waits a moment for a reply."""
 

@@ -1,12 +1,14 @@
 """Dialling the SuperLink's Fleet API. Flower's private names are used here alone on this side.
 
 Flower's own client fetches app bundles, follows redirects and reads replies of any size. This one does none of it.
+The coordinator's gateway sends content inline. A stock SuperLink keeps it as objects, which travel apart.
 """
 
 import base64
 import contextlib
 import secrets
 import ssl
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
@@ -15,12 +17,14 @@ from typing import Any, Self
 import httpx
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.app import Message
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app.message import remove_content_from_message
 from flwr.common.serde import message_from_proto, message_to_proto
-from flwr.proto import fleet_pb2
+from flwr.proto import fleet_pb2, message_pb2
 from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.message_pb2 import ObjectTree
 from flwr.proto.node_pb2 import Node
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
 from flwr.supercore.task_identity import TaskIdentity
 from google.protobuf.message import DecodeError
 
@@ -28,11 +32,14 @@ from brainib_client.keys import SiteKeys
 from brainib_core.errors import BrainibError
 from brainib_core.protocol import fleet
 from brainib_core.protocol.codes import Code, Refusal
-from brainib_core.protocol.fleet import Reason, Route
+from brainib_core.protocol.fleet import ObjectRoute, Reason, Route
 from brainib_core.protocol.identity import Kit
-from brainib_core.protocol.requests import MAX_MESSAGE_BYTES
+from brainib_core.protocol.requests import MAX_MESSAGE_BYTES, RECORD
 
 _DECLARED_HEARTBEAT_SECONDS = 30  # Flower counts a node as lost after twice this.
+# httpx would hang up after 5 s of computing, and shake hands again for every reply and heartbeat.
+_KEEP_ALIVE_SECONDS = 50
+_POLL_SECONDS = (0.05, 3.0)  # At a stock SuperLink, which holds no poll: in a study, and when idle.
 _EXPIRED, _NOT_YET_VALID, _OTHER_HOST, _OTHER_IP = 10, 9, 62, 64  # OpenSSL's X509_V_ERR_ codes.
 _CERTIFICATE_ADVICE = {
     _EXPIRED: "has expired. The coordinator runs `brainib coordinator renew`.",
@@ -53,6 +60,10 @@ class Untrusted(LinkDown):
     """The certificate or the clock is wrong, which someone must mend."""
 
 
+class SignOnRefused(LinkDown):
+    """A stock SuperLink gives one answer for a key that it does not know and for a node that it counts as online."""
+
+
 class Connection:
     """One node's calls. ``count`` is told the bytes that are sent and received."""
 
@@ -66,13 +77,15 @@ class Connection:
         self._pem = keys.card.node_pem()
         self._count = count
         self._node = Node()
+        self._stock = False
+        self._asked_at = self._busy_at = time.monotonic()
         trust = ssl.create_default_context(cadata=kit.authority)  # The kit's CA, and none of the system's.
         trust.minimum_version, trust.keylog_filename = ssl.TLSVersion.TLSv1_3, None  # type: ignore[assignment]
         # Institutions' own CAs often lack extensions that the strict profile demands. The chain is verified without it.
         trust.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        timeout = httpx.Timeout(60, connect=10)
+        limits = httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS)
         try:
-            self._http = httpx.Client(base_url=f"https://{kit.address}", verify=trust, proxy=proxy, timeout=timeout)
+            self._http = httpx.Client(base_url=f"https://{kit.address}", verify=trust, proxy=proxy, limits=limits)
         except ValueError, ImportError, httpx.InvalidURL:
             raise BrainibError("The proxy setting is unusable. Give network.proxy as http://HOST:PORT.") from None
 
@@ -83,7 +96,16 @@ class Connection:
         self._http.close()
 
     def activate(self) -> int:
-        """Sign on, and return the node's ID."""
+        """Sign on, and return the node's ID. That makes the coordinator send again what a broken link lost."""
+        try:
+            return self._activate()
+        except SignOnRefused:
+            if not self._node.node_id:
+                raise
+        self.deactivate()
+        return self._activate()
+
+    def _activate(self) -> int:
         request = fleet_pb2.ActivateNodeRequest(public_key=self._pem, heartbeat_interval=_DECLARED_HEARTBEAT_SECONDS)
         try:
             node = fleet_pb2.ActivateNodeResponse.FromString(self._call(Route.ACTIVATE, request)).node_id
@@ -104,24 +126,78 @@ class Connection:
 
     def receive(self) -> Message | None:
         """Wait some seconds for a message. Raises ``Refusal`` for one that cannot even be answered."""
+        self._asked_at = time.monotonic()
         body = self._call(Route.PULL, fleet_pb2.PullMessagesRequest(node=self._node), 2 * fleet.LONG_POLL_SECONDS)
         try:
-            messages = fleet_pb2.PullMessagesResponse.FromString(body).messages_list
-            return message_from_proto(messages[0]) if messages else None
+            pulled = fleet_pb2.PullMessagesResponse.FromString(body)
+            if not pulled.messages_list:
+                return None
+            message = message_from_proto(pulled.messages_list[0])
+            tree = next(iter(pulled.message_object_trees), ObjectTree())
+            self._stock = bool(tree.children)
+            if self._stock:
+                message.content = self._pull_content(message.metadata.run_id, tree)
+            return message
         except DecodeError, ValueError, TypeError, KeyError, AttributeError:
             raise Refusal(Code.MALFORMED_REQUEST) from None
 
     def send(self, reply: Message) -> None:
-        """Send a reply with its content inline."""
-        proto = message_to_proto(reply)
-        proto.metadata.message_id = secrets.token_hex(32)
-        tree = ObjectTree(object_id=proto.metadata.message_id)
-        self._call(
-            Route.PUSH,
-            fleet_pb2.PushMessagesRequest(node=self._node, messages_list=[proto], message_object_trees=[tree]),
-        )
+        """Send a reply in the way that its request came."""
+        if self._stock:
+            self._push_objects(reply)
+        else:
+            self._push(reply, ObjectTree(object_id=secrets.token_hex(32)))
+        self._busy_at = time.monotonic()
 
-    def _call(self, route: Route, request: Any, timeout: float = 60) -> bytes:
+    def _push(self, reply: Message, tree: ObjectTree) -> bytes:
+        proto = message_to_proto(reply)
+        proto.metadata.message_id = tree.object_id
+        request = fleet_pb2.PushMessagesRequest(node=self._node, messages_list=[proto], message_object_trees=[tree])
+        return self._call(Route.PUSH, request)
+
+    def rest(self) -> None:
+        """Wait before asking again, for longer as idleness goes on. A poll that the gateway held has waited enough."""
+        pause = min(max((self._asked_at - self._busy_at) / 10, _POLL_SECONDS[0]), _POLL_SECONDS[1])
+        time.sleep(max(0, self._asked_at + pause - time.monotonic()))
+
+    def _pull_content(self, run: int, tree: ObjectTree) -> RecordDict:
+        """Fetch a request's one record. Any other content, such as another app's, is left unread and so refused."""
+        content, records, self._busy_at = RecordDict(), tree.children[0].children, time.monotonic()
+        if len(records) != 1 or records[0].children:
+            return content
+        with contextlib.suppress(DecodeError, ValueError, TypeError):
+            content[RECORD] = ConfigRecord.inflate(self._pull_object(run, records[0].object_id))
+        # Confirming deletes the wrappers too, and Flower fails a ServerApp that has yet to upload them.
+        for wrapper in (tree.children[0], tree):
+            self._pull_object(run, wrapper.object_id)
+        done = message_pb2.ConfirmMessageReceivedRequest(node=self._node, run_id=run, message_object_id=tree.object_id)
+        self._call(ObjectRoute.CONFIRM, done)
+        return content
+
+    def _pull_object(self, run: int, object_id: str) -> bytes:
+        request = message_pb2.PullObjectRequest(node=self._node, run_id=run, object_id=object_id)
+        while True:
+            self._asked_at = time.monotonic()
+            pulled = message_pb2.PullObjectResponse.FromString(self._call(ObjectRoute.PULL, request))
+            if not pulled.object_found:
+                raise LinkDown(f"The SuperLink at {self._address} has lost a request.")
+            if pulled.object_available:
+                return bytes(pulled.object_content)
+            self.rest()  # The ServerApp is still uploading it.
+
+    def _push_objects(self, reply: Message) -> None:
+        answer = self._push(remove_content_from_message(reply), get_object_tree(reply))
+        try:
+            wanted = fleet_pb2.PushMessagesResponse.FromString(answer)
+        except DecodeError:
+            raise Refusal(Code.MALFORMED_REQUEST) from None
+        for name, part in get_all_nested_objects(reply).items():
+            if name in wanted.objects_to_push:
+                request = message_pb2.PushObjectRequest(node=self._node, object_id=name, object_content=part.deflate())
+                request.run_id, request.session_id = reply.metadata.run_id, wanted.session_id
+                self._call(ObjectRoute.PUSH, request)
+
+    def _call(self, route: Route | ObjectRoute, request: Any, timeout: float = 60) -> bytes:
         content = request.SerializeToString()
         stamp = (datetime.now(UTC) - timedelta(seconds=fleet.CLOCK_TOLERANCE_SECONDS)).isoformat()
         signature = self._keys.node_key.sign(stamp.encode(), ec.ECDSA(hashes.SHA256()))
@@ -140,10 +216,17 @@ class Connection:
             ) as reply:
                 if route == Route.ACTIVATE:
                     self._note_peer(reply)
+                    if reply.status_code == httpx.codes.PRECONDITION_FAILED:
+                        raise SignOnRefused(
+                            f"The SuperLink at {self._address} will not sign this site on. After a kill that lasts "
+                            f"for {2 * _DECLARED_HEARTBEAT_SECONDS} s. If it lasts longer, ask the coordinator to "
+                            "register this site's key with `flwr supernode register`."
+                        )
                 self._check(reply)
                 body = b"".join(reply.iter_raw())
         except httpx.HTTPError as error:
             raise self._explain(error) from None
+        reply.stream = httpx.ByteStream(b"")  # Else a cycle would keep what was sent until a garbage collection.
         self._count("sent", len(content))
         self._count("received", len(body))
         return body
@@ -165,6 +248,11 @@ class Connection:
                     f"This machine's clock and the coordinator's are more than {fleet.CLOCK_TOLERANCE_SECONDS} s "
                     "apart. Set both by NTP."
                 )
+        if reply.status_code == httpx.codes.UNAUTHORIZED:  # From a stock SuperLink, which does not say why.
+            raise LinkDown(
+                f"The SuperLink at {self._address} no longer knows this site's key, or the two clocks are more than "
+                f"{fleet.CLOCK_TOLERANCE_SECONDS} s apart."
+            )
         if reply.status_code != httpx.codes.OK:  # Also the answer to a reply for a study process that has ended.
             raise LinkDown(f"The coordinator at {self._address} answered with HTTP status {reply.status_code}.")
         # The HTTP parser holds a body to its stated length, unless it comes in chunks.

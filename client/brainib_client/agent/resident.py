@@ -94,6 +94,8 @@ class _Agent:
             log.info("Connected.")
         if message := self._connection.receive():
             self._connection.send(self._reply(message, self._node))
+        else:
+            self._connection.rest()
 
     def _reply(self, message: Message, node: int) -> Message:
         if message.metadata.message_type == MESSAGE_TYPE and message.has_content():

@@ -76,7 +76,7 @@ class Gateway:
         length = request.headers.get("content-length")  # The server has checked it, and holds the body to it.
         if length is None or int(length) > (MAX_MESSAGE_BYTES if route == Route.PUSH else _SMALL_BYTES):
             raise _Refused(Reason.TOO_LARGE)
-        self._folder.seen_file(key).write_bytes(b"" if route == Route.DEACTIVATE else b"connected")
+        self._folder.note_contact(key, connected=route != Route.DEACTIVATE)
         body = await request.body()
         self._metrics.traffic.labels("received").inc(len(body))
         if route == Route.PULL:

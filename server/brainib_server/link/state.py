@@ -27,6 +27,7 @@ from google.protobuf.message import DecodeError
 from starlette.types import ASGIApp
 
 from brainib_core.protocol.identity import Card
+from brainib_server.grid import identify
 from brainib_server.link.spool import Spool
 
 _TASK_HEARTBEAT_SECONDS = 5
@@ -43,6 +44,7 @@ class LinkState:
             self._state = self._factory.state()
         # Flower's own look at a mailbox takes several queries and a write, which is too slow to poll.
         self._peek = sqlite3.connect(path, isolation_level=None, timeout=60)
+        self._peek.execute("PRAGMA foreign_keys = ON")
         self._spool = Spool(path.with_name("spool"))
         self._run: Run | None = None
         self._beat = 0.0
@@ -128,6 +130,8 @@ class LinkState:
         if self._run and time.monotonic() - self._beat < _TASK_HEARTBEAT_SECONDS:
             return self._run
         self._beat = time.monotonic()
+        # Flower opens a session for each message's objects, and closes it only when they arrive. Here none do.
+        self._peek.execute("DELETE FROM object_push_sessions WHERE expires_at < datetime('now')")
         if self._run and self._state.acknowledge_task_heartbeat(self._run.primary_task_id or 0):
             return self._run
         for earlier in self._state.get_run_info():
@@ -153,8 +157,7 @@ class LinkState:
 
     def send(self, message: Message) -> str:
         """Queue a message, and return its ID. Flower drops one for a node that has never connected."""
-        # Flower has no setter for this; its own grids do the same.
-        message.metadata.__dict__["_message_id"] = message_id = secrets.token_hex(32)
+        message_id = identify(message, secrets.token_hex(32))
         self._spool.put(message_id, recorddict_to_proto(message.content), reply=False)
         message.content = RecordDict()
         session = self._state.start_session(message.metadata.run_id)
