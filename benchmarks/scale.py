@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument("--grow", choices=Size._fields, default="subjects")
     parser.add_argument("--subjects", type=int, default=1_000, help="at the usual size")
     parser.add_argument("--sites", type=int, default=10, help="at the usual size")
-    parser.add_argument("--regions", type=int, default=68, help="at the usual size; 116 take three times as long")
+    parser.add_argument("--regions", type=int, default=68, help="at the usual size")
     parser.add_argument("--runs", type=int, default=3, help="of the usual size")
     parser.add_argument("--model", default="brainib")
     parser.add_argument("--rounds", type=int, default=1)
