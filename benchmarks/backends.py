@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
+from devices import add_device
 from isolation import ISOLATED, is_isolated
 
 
@@ -39,6 +40,7 @@ def main():
     parser.add_argument("--regions", type=int, default=116)
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--model", default="brainib")
+    add_device(parser)
     options = parser.parse_args()
     if not is_isolated():
         os.execvp(ISOLATED[0], [*ISOLATED, sys.executable, *sys.argv])
@@ -49,7 +51,12 @@ def main():
         cohort = brainib.SyntheticCohort(sites=(options.subjects,) * options.sites, regions=options.regions).write(root)
         for backend in ("local", "ray"):
             first, rounds[backend] = timed(
-                cohort, root / backend, backend=backend, model=options.model, rounds=options.rounds
+                cohort,
+                root / backend,
+                backend=backend,
+                model=options.model,
+                rounds=options.rounds,
+                device=options.device,
             )
             print(f"{backend}: {first:.1f} s to the end of round 1, then {rounds[backend]:.3f} s a round")
         assert len({(root / backend / "model.safetensors").read_bytes() for backend in rounds}) == 1
