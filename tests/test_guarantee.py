@@ -20,7 +20,7 @@ from brainib_core.protocol.study import Study, View
 from brainib_core.training.hardware import choose_hardware
 from brainib_server import rounds
 from brainib_server.federation import Question
-from helpers import command, edited, run, vector
+from helpers import command, edited, outcome, run, vector
 from hospitals import approve, training
 
 ROLL = Roll(["here", "there", "yonder"])
@@ -158,7 +158,7 @@ def test_what_couples_subjects_is_refused_with_its_remedy(cohort, tmp_path, sett
 
 
 def test_a_private_run_learns_states_its_guarantee_and_sends_only_noisy_sums(tmp_path, traffic):
-    data = brainib.SyntheticCohort(sites=(150, 150, 100), regions=12, effect=0.8).write(tmp_path)
+    data = brainib.SyntheticCohort(sites=(120, 120, 80), regions=12, effect=0.8).write(tmp_path)
     results = brainib.simulate(*data, tmp_path / "run", epsilon=8, noise="Shared", quiet=True)
     assert (results.record.model, results.record.evaluate) == ("linear", "holdout")
     assert results.overall.confidence_intervals["auc"][0] > 0.6
@@ -177,7 +177,7 @@ def test_a_private_run_learns_states_its_guarantee_and_sends_only_noisy_sums(tmp
     assert not (results.folder / "census.json").exists()
     assert len(results.edges) == 66
     again = run(*data, tmp_path / "again", epsilon=8, noise="shared")
-    assert again.record.overall.auc != results.record.overall.auc  # The seed is public, and is not the noise's source.
+    assert outcome(again.folder)[1] != outcome(results.folder)[1]  # The seed is public, and is not the noise's source.
 
 
 def demand(site, **policy):
