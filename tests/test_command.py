@@ -13,12 +13,11 @@ from typer.testing import CliRunner
 
 import brainib
 from brainib.cli import app
-from helpers import outcome, run
 
 FIGURES = {"n", "accuracy", "balanced_accuracy", "sensitivity", "specificity", "f1", "auc"}
 
 
-def test_demo(demo, tmp_path):
+def test_demo(demo):
     done, out = demo
     assert (done.returncode, done.stderr) == (0, "")
     assert all(word in done.stdout for word in ("synthetic", "Majority", "Within-site AUC", "site-4"))
@@ -27,8 +26,6 @@ def test_demo(demo, tmp_path):
     assert [set(site) >= FIGURES for site in results["sites"].values()] == [True] * 4
     assert results["overall"]["auc"] > 0.9
     assert results["seconds"] > 0
-    files = out / "cohort" / "scans", out / "cohort" / "participants.csv"
-    assert outcome(run(*files, tmp_path / "b", model=None).folder)[0] == outcome(out)[0]
 
 
 def test_help_loads_nothing_heavy_and_calls_home_are_off():

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import expit
 
 import brainib
-from brainib_client import inputs
+from brainib_client import group, inputs
 from brainib_core.connectome.connectivity import standardize
 from helpers import run, smallest_group, vector
 
@@ -65,7 +65,7 @@ def test_no_small_group_can_be_isolated_in_a_harvard_oxford_run(real_data, tmp_p
 def test_without_the_rule_for_rare_edges_the_same_system_isolates_a_few(
     real_data, tmp_path, traffic, sites, monkeypatch
 ):
-    monkeypatch.setattr(inputs, "hide_rare_edges", lambda *_: None)
+    monkeypatch.setattr(group, "hide_rare_edges", lambda *_: None)
     system = min(harvard_oxford_systems(real_data, tmp_path, traffic, sites)[1], key=smallest_group).astype(int)
     differences = (np.count_nonzero(a - b) for a, b in itertools.combinations(system, 2))
     assert min(filter(None, differences)) < 5
