@@ -247,6 +247,8 @@ def configure(study: Path | dict[str, Any] | None, flags: dict[str, Any]) -> Con
     if any(flags["data"].get(name) is not None for name in ("label", "positive", "negative")) and "views" in given:
         given.pop("label", None)  # A run's study.toml names the classes of its own mapping, not of this one.
     given = overlay(given, flags)
+    if "privacy" in flags and isinstance(given["privacy"], dict) and "epsilon" not in given["privacy"]:
+        raise BrainibError("--delta and --noise need --epsilon.")
     if isinstance(folds := given.get("folds"), dict) and folds.keys() & {"count", "repeats"} and "privacy" not in given:
         given.setdefault("evaluate", "kfold")
     parsed = validate(_StudyFile, given | {"data": with_preset(given["data"])})

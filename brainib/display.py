@@ -33,7 +33,7 @@ from brainib_core.protocol.study import Study
 from brainib_server.checkpoint import Checkpoint
 from brainib_server.report.choices import on_choices, on_unvalidated
 from brainib_server.report.features import on_adaptation
-from brainib_server.report.finding import finding, on_folds, on_lopsided_sites
+from brainib_server.report.finding import MORE_SIGNAL, finding, on_folds, on_lopsided_sites
 from brainib_server.report.leakage import on_guarantee, on_membership
 from brainib_server.results import RunResults
 from brainib_server.run_folder import RunFolder
@@ -243,7 +243,8 @@ class Display:
             self.say(line)
         if results.converged is False:
             self.say(f"The solver had not converged after {results.rounds} rounds. Raise --rounds.")
-        for line in filter(None, (on_membership(results), on_guarantee(results), finding(results).headline)):
+        remedy = MORE_SIGNAL * bool(results.privacy and results.overall.auc is None and results.evaluate != "none")
+        for line in filter(None, (on_membership(results), on_guarantee(results), finding(results).headline, remedy)):
             self.say(line)
         rounds = f"{results.rounds} round{'s' * (results.rounds > 1)}"
         self.say(f"{results.model}: {rounds}, {results.seconds:.0f} s. Results are in {folder}.")

@@ -1,6 +1,7 @@
 """What a private study's sites release, and what one person can change in it."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -203,6 +204,16 @@ def test_a_policy_refuses_a_study_without_the_guarantee_that_it_demands(hospital
     assert hospitals.ask(shared).any()
 
 
+def test_offers_are_told_apart_and_can_be_declined(hospitals):
+    for proposal in (hospitals.propose(), hospitals.propose(privacy={"epsilon": 2})):
+        assert hospitals.refusal(proposal) == Code.NOT_APPROVED
+    with pytest.raises(BrainibError, match="holdout, epsilon 2, own noise") as caught:
+        brainib.site.approve(folder=hospitals.here.path, quiet=True)
+    (plain,) = re.findall(r"(\w+)  linear.*no noise", str(caught.value))
+    assert brainib.site.withdraw(plain[:8], folder=hospitals.here.path, quiet=True) == [plain]
+    assert list(Approvals(hospitals.here).offers().values()) == [proposal.text()]
+
+
 def test_a_run_cannot_be_repeated_under_another_spelling_of_its_settings(hospitals):
     approve(hospitals.here, first := hospitals.propose(privacy={"epsilon": 2}))
     respelt = type(first).model_validate_json(first.text().replace('"proximal": 0.0', '"proximal": -0.0'))
@@ -235,4 +246,6 @@ def test_the_ledger_holds_across_rounds_restarts_withdrawals_and_studies(hospita
     hospitals.ask(third)
     with pytest.raises(BrainibError, match="spent epsilon 3 of 3"):
         approve(site, hospitals.propose(privacy={"epsilon": 0.1}))
+    approved = [entry for entry in site.audit.entries() if entry["event"] == "approved"]
+    assert [(entry["epsilon"], entry["noise"]) for entry in approved] == [(2, "own"), (2, "own"), (1, "own")]
     assert "This site has spent epsilon 3 and delta 2e-05" in command("site", "audit", "--folder", site.path).stdout

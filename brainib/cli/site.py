@@ -136,7 +136,7 @@ def withdraw(
     folder: Folder = site.FOLDER,
     quiet: Quiet = False,
 ) -> None:
-    """Withdraw an approval. Nothing more leaves for that study."""
+    """Withdraw an approval, or decline an offer. Nothing more leaves for that study."""
     with plain_errors():
         site.withdraw(**context.params)
 

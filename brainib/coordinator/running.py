@@ -246,6 +246,11 @@ def _conduct(
                 f"Study {proposal_id(proposal.text())}: {study.model.name}, {study.label.positive} against "
                 f"{study.label.negative}, seed {study.seed}, at {listed(proposal.sites, 20)}."
             )
+            if proposal.contributors < MIN_SITES:
+                display.say(
+                    f"Only {proposal.contributors} of the sites add to a sum. Unless its policy allows that, each must "
+                    "approve with --accept-exposure."
+                )
             with _reaching(home, proposal, grid) as sites:
                 _federate(home, paths, proposal, sites, timeout, display, started)
         finish(paths, region_table)

@@ -56,9 +56,16 @@ def approve(
 
 
 def withdraw(study: str | None = None, *, folder: str | Path = FOLDER, quiet: bool = False) -> list[str]:
-    """Stop answering for a study, by default for every one, and return their IDs. What has left stays released."""
+    """Stop answering for a study, by default for every one, and return their IDs. What has left stays released.
+
+    An offer that is named is declined.
+    """
     approvals, display = Approvals(SiteFolder.open(folder)), Display(quiet)
     standing = {approval.id: approval.text for approval in approvals.all() if not approval.withdrawn_at}
+    if study and any(offer.startswith(_plain(study)) for offer in approvals.offers()):
+        approvals.decline(declined := proposal_id(_choose(standing | approvals.offers(), study, "known")))
+        display.say(f"Declined {declined}. The coordinator is not told, and offers it again while its run waits.")
+        return [declined]
     if not standing:
         raise BrainibError("This site has no approval to withdraw.")
     chosen = [proposal_id(_choose(standing, study, "approved"))] if study else list(standing)
@@ -107,8 +114,15 @@ def _choose(texts: Mapping[str, str], study: str | Path | None, kind: str) -> st
     matches = [study_id for study_id in texts if study_id.startswith(_plain(study))]
     if len(matches) == 1:
         return texts[matches[0]]
+    described = (f"{study_id}  {_summary(texts[study_id])}" for study_id in matches or texts)
     problem = "Several studies could be meant" if matches else f"No study's ID starts with {study}"
-    raise BrainibError("\n  ".join([f"{problem}. Give one of the {kind} ones:", *(matches or texts)]))
+    raise BrainibError("\n  ".join([f"{problem}. Give one of the {kind} ones:", *described]))
+
+
+def _summary(text: str) -> str:
+    study = Proposal.model_validate_json(text).study
+    privacy = f"epsilon {study.privacy.epsilon:g}, {study.privacy.noise} noise" if study.privacy else "no noise"
+    return f"{study.model.name}, {study.label.positive} against {study.label.negative}, {study.evaluate}, {privacy}"
 
 
 def _confirmed() -> bool:

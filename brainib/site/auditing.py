@@ -16,6 +16,7 @@ from brainib_core.errors import BrainibError
 _COLUMNS = ("n", "time", "event", "study", "type", "round", "bytes", "group", "digest")
 _HIDDEN = {*_COLUMNS, "version", "previous", "hash", "chunk", "roster"}
 _SHORT = 8
+_TRAFFIC = ("request", "release", "replay", "refusal")
 
 
 def audit(
@@ -33,15 +34,16 @@ def audit(
     if last > 0:
         display.table([*map(str.capitalize, _COLUMNS), ""], map(_row, entries[-last:]))
     totals: dict[str, Counter[str]] = defaultdict(Counter)
-    for entry in (entry for entry in entries if entry["event"] in ("request", "release", "replay", "refusal")):
+    for entry in (entry for entry in entries if entry["event"] in _TRAFFIC):
         total = totals[entry.get("study", "none named")]
         total[entry["event"]] += entry.get("repeats", 1)
         total["bytes"] += entry["bytes"] if entry["event"] in ("release", "replay") else 0
+    epsilons = {entry["study"]: f"{entry['epsilon']:g}" for entry in entries if "epsilon" in entry}
     if totals:
         display.table(
-            ["Study", "Requests", "Releases", "Sent again", "Refusals", "Sent"],
+            ["Study", "Requests", "Releases", "Sent again", "Refusals", "Sent", "Epsilon"],
             (
-                (study, total["request"], total["release"], total["replay"], total["refusal"], decimal(total["bytes"]))
+                (study, *(total[event] for event in _TRAFFIC), decimal(total["bytes"]), epsilons.get(study, "none"))
                 for study, total in totals.items()
             ),
         )

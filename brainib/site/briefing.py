@@ -67,6 +67,8 @@ def brief(display: Display, site: SiteFolder, reviewed: Review) -> None:
     }.get(study.evaluate, "Each model is trained without some blocks of this site's subjects, and then scores them.")
     if study.privacy and study.in_blocks:
         test = "A secret draw holds some of this site's subjects out of each model, which then scores them."
+    rounds = study.training.rounds
+    guarantee = f", with differential privacy at epsilon {study.privacy.epsilon:g}" if study.privacy else ""
     settings = dataclasses.asdict(study.model) | study.training.model_dump() | study.graphs.model_dump()
     settings |= {
         "seed": study.seed,
@@ -78,12 +80,12 @@ def brief(display: Display, site: SiteFolder, reviewed: Review) -> None:
         settings |= {f"{table}.{name}": value for name, value in values.items()}
     settings |= {f"privacy.{name}": value for name, value in study.privacy or ()}
     settings |= {f"denoising.{name}": value for name, value in study.denoising}
-    settings |= study.folds.model_dump(exclude_none=True) if study.in_blocks else {}
+    settings |= {f"folds.{name}": value for name, value in study.folds if value and study.in_blocks}
     settings |= {"subgroups": study.subgroups.model_dump(exclude_defaults=True)} if study.subgroups else {}
     display.say(
         f"Study {reviewed.id}\nOnly the coordinator at {kit.address}, fingerprint {kit.fingerprint()}, can run it.\n\n"
         f"It trains the model {settings.pop('name')} to tell {study.label.positive} from {study.label.negative}, on "
-        f"connectivity between {views}, for up to {study.training.rounds} rounds. "
+        f"connectivity between {views}, for up to {rounds} round{'s' * (rounds > 1)}{guarantee}. "
         f"{_INNER_FOLDS * study.selection.enabled}"
         f"{test}\n"
         f"Settings: {', '.join(f'{name} {value}' for name, value in settings.items())}.\n"

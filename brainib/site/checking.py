@@ -12,6 +12,7 @@ from brainib.site import FOLDER
 from brainib.site.approving import find_study, review_study
 from brainib.site.briefing import brief, show_messages
 from brainib.site.data import declared_classes, label_values, read_data
+from brainib.site.guarantee import on_budget
 from brainib_client.agent.connection import Connection, SignOnRefused
 from brainib_client.consent.approvals import Approvals
 from brainib_client.folder import SiteFolder
@@ -77,10 +78,10 @@ def check(
 def _identity(site: SiteFolder) -> str:
     read_data(site)
     policy = site.settings().policy
+    budget = on_budget(policy, Approvals(site).all())
     return (
         f"{site.keys.name}, fingerprint {site.keys.card.fingerprint()}, brainib-fed {SOFTWARE}; policy: min_group "
-        f"{policy.min_group}, min_sites {policy.min_sites}"
-        + (f", epsilon {policy.epsilon:g}" if policy.epsilon else "")
+        f"{policy.min_group}, min_sites {policy.min_sites}" + (budget and f". {budget}")
     )
 
 
@@ -140,5 +141,6 @@ def _study(site: SiteFolder, text: str, display: Display) -> str:
     brief(display, site, reviewed)
     display.say("")
     if reviewed.objections:
-        raise BrainibError(" ".join(reviewed.objections))
+        over = f"If that study is over or unwanted: brainib site withdraw {reviewed.id}"
+        raise BrainibError(" ".join([*reviewed.objections, over]))
     return f"{reviewed.id} {'is approved' if standing else 'can be approved with `brainib site approve`'}"

@@ -17,7 +17,7 @@ def on_budget(policy: Policy, approvals: Sequence[Approval], also: Proposal | No
         return ""
     limit = f"Its policy allows {policy.epsilon:g} and {policy.delta:g}" if policy.epsilon else "It has set no limit"
     return (
-        f"{'With this study, this site will have' if also else 'This site has'} spent epsilon {total.epsilon:g} and "
+        f"{'With this study, this site would have' if also else 'This site has'} spent epsilon {total.epsilon:g} and "
         f"delta {total.delta:g}. {limit}."
         + f" Studies without noise, which no guarantee covers: {total.uncovered}."
         * bool(total.uncovered)

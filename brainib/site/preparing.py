@@ -79,6 +79,7 @@ def forget(subject: str, *, folder: str | Path = FOLDER, quiet: bool = False) ->
             if approval.summed
             else "no sum has been released. Ask the coordinator for a new run"
         )
+        fate += ", which spends budget again" * bool(study.privacy and approval.released)
         display.say(f"  Study {approval.id} ({study.label.positive} against {study.label.negative}): {fate}.")
     if not affected:
         display.say("No approved study included them.")

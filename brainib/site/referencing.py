@@ -79,8 +79,9 @@ def site_reference(
             subjects, trained, coding = _stored(site, header)
         subjects = list({one.subject.scans[0].digest: one for one in subjects}.values())  # A copy counts once.
         if len(subjects) < (study.min_group if trained else max(MIN_REFERENCE_SCANS, study.min_group)):
+            needing = "Subgraphs need" if study.features.harmonize == "pooled" else "The model needs"
             raise BrainibError(
-                f"The model needs this site's own mean and spread of each edge, from {MIN_REFERENCE_SCANS} reference "
+                f"{needing} this site's own mean and spread of each edge, from {MIN_REFERENCE_SCANS} reference "
                 f"scans or more, and there are {len(subjects)} usable ones. Give --reference a folder of scans from "
                 "the same scanner. They need no labels, and should mix patients and controls as training did."
             )

@@ -5,6 +5,7 @@ bound. For each job a subject is either trained on or tested on, by a secret dra
 spends only on the releases of that role.
 """
 
+import logging
 import math
 import threading
 import warnings
@@ -64,12 +65,18 @@ def histories(noise: Noise, privacy: Privacy, jobs: Exposure) -> list[list[Step]
 
 def epsilon_of(history: list[Step], delta: float, precision: float = 0.01) -> float:
     """Return an upper bound on the epsilon of these mechanisms together, at most twice ``precision`` too high."""
-    from opacus.accountants import PRVAccountant  # It takes seconds to load.
+    return _accounted("prv", history, delta, eps_error=precision)
 
-    accountant = PRVAccountant()
+
+def _accounted(method: str, history: list[Step], delta: float, **options: float) -> float:
+    logging.root.addHandler(guard := logging.NullHandler())  # Otherwise Opacus sets the process's logging up.
+    from opacus.accountants import create_accountant  # It takes seconds to load.
+
+    logging.root.removeHandler(guard)
+    accountant = create_accountant(method)
     accountant.history = history
     with warnings.catch_warnings(action="ignore"):  # It takes the logarithm of 0 at a sample rate of 1.
-        return float(accountant.get_epsilon(delta, eps_error=precision))
+        return float(accountant.get_epsilon(delta, **options))
 
 
 def study_noise(study: Study, sites: int) -> Noise:
@@ -103,19 +110,9 @@ def epsilon_alone(study: Study, sites: int) -> float:
     shares = Noise(*(own / math.sqrt(sites) for own in study_noise(study, sites)))
     if study.evaluate == "loso":  # A site is alone in its test figures, and adds all of their noise.
         shares = shares._replace(test=study_noise(study, sites).test)
-    return max(
-        _rough_epsilon(own, study.privacy.delta) for own in histories(shares, study.privacy, exposure(study, sites))
-    )
-
-
-def _rough_epsilon(history: list[Step], delta: float) -> float:
-    """The Renyi accountant's bound is looser, but stays quick and finite where there is little noise."""
-    from opacus.accountants import RDPAccountant
-
-    accountant = RDPAccountant()
-    accountant.history = history
-    with warnings.catch_warnings(action="ignore"):
-        return float(accountant.get_epsilon(delta))
+    # The Renyi accountant's bound is looser, but stays quick and finite where there is little noise.
+    roles = histories(shares, study.privacy, exposure(study, sites))
+    return max(_accounted("rdp", own, study.privacy.delta) for own in roles)
 
 
 @cache

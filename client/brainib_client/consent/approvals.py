@@ -103,6 +103,12 @@ class Approvals:
             self.save(approval)
             self._folder.audit.add("withdrawn", study=study_id)
 
+    def decline(self, study_id: str) -> None:
+        """Drop an offer. It returns if the coordinator is still asking."""
+        with self._folder.lock:
+            (self._folder.offers / f"{study_id}.json").unlink(missing_ok=True)
+            self._folder.audit.add("declined", study=study_id)
+
     def offers(self) -> dict[str, str]:
         """Return the text of each proposal that awaits a decision, by ID, newest first."""
         with self._folder.lock:

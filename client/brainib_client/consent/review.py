@@ -135,7 +135,9 @@ def approve(folder: SiteFolder, reviewed: Review) -> None:
             told=before.told if before else Told(),
         )
         roster = {card.name: card.fingerprint() for card in reviewed.proposal.roster}
+        privacy = reviewed.proposal.study.privacy
+        terms = privacy.model_dump(include={"epsilon", "delta", "noise"}) if privacy else {}
         folder.audit.add(
-            "approved", study=approval.id, group=len(approval.members), exposed=approval.exposed, roster=roster
+            "approved", study=approval.id, group=len(approval.members), exposed=approval.exposed, roster=roster, **terms
         )
         approvals.save(approval)

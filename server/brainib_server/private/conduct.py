@@ -93,6 +93,8 @@ def _evaluate(federation: Federation, study: Study, states: Sequence[JobState]) 
     note = "The noise hides how many members it finds at 1% false positives."
     if (most := math.exp(study.privacy.epsilon) * FALSE_POSITIVE_RATE + study.privacy.delta) < 1:
         note += f" The guarantee holds any attack there to {math.ceil(100 * most)}%."
+    else:
+        note += " An epsilon this large allows such an attack to succeed. A smaller one limits it."
     return overall, Membership(auc=found[0], auc_interval=found[1], note=note)
 
 

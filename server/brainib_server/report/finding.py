@@ -11,6 +11,7 @@ from brainib_server.results import RunResults
 
 HEADLINE_SHARE = 0.05
 """The size of subgraph on which the verdict on fidelity rests. It is fixed, so that nobody picks the best of three."""
+MORE_SIGNAL = "It takes more subjects, a larger --epsilon, or --noise shared."
 _REPEATS = 0.5
 _LOPSIDED = 0.25
 _COLLAPSED = 0.001
@@ -28,7 +29,8 @@ def finding(results: RunResults) -> Finding:
     """Rest the verdict on the within-site AUC, which differences between sites cannot raise."""
     overall, classes = results.overall, f"{results.label.positive} from {results.label.negative}"
     if results.evaluate == "none":
-        detail = "Nobody was held out, so this run cannot say how well the model works. Use --evaluate loso or kfold."
+        protocol = "holdout" if results.privacy else "loso or kfold"
+        detail = f"Nobody was held out, so this run cannot say how well the model works. Use --evaluate {protocol}."
         return Finding(None, "The model was trained, but not tested.", detail)
     if results.privacy:
         return _through_noise(results, classes)
@@ -53,7 +55,7 @@ def finding(results: RunResults) -> Finding:
 def _through_noise(results: RunResults, classes: str) -> Finding:
     """A private study has the overall AUC only."""
     if not (limits := results.overall.confidence_intervals.get("auc")):
-        detail = f"{results.overall.note} It takes more subjects, a larger --epsilon, or --noise shared."
+        detail = f"{results.overall.note} {MORE_SIGNAL}"
         return Finding(None, "There is no evidence of a signal: the noise hides any.", detail)
     detail = (
         f"In subjects that the model never saw, the AUC is {results.overall.auc:.3f} (95% CI {limits[0]:.3f} to "
