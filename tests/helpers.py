@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -20,6 +21,7 @@ from brainib_core.protocol.requests import RECORD
 from brainib_server.explanations.record import load_explanations
 
 COMMAND = [sys.executable, "-m", "brainib"]
+slow = pytest.mark.skipif(not os.environ.get("BRAINIB_SLOW_TESTS"), reason="slow: set BRAINIB_SLOW_TESTS")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 

@@ -55,7 +55,7 @@ def test_the_linear_models_explanation(linear_on_aal):
 
 def test_the_default_model(real_data, tmp_path):
     settings = {"selection": {"strengths": [1]}}  # 17 folds, two strengths and 24 rounds take minutes.
-    results = abide(real_data, "aal", tmp_path / "run", settings=settings, model="brainib", rounds=6, folds=3)
+    results = abide(real_data, "aal", tmp_path / "run", settings=settings, model="brainib", rounds=4, folds=3)
     assert results.overall.auc >= 0.70
     assert results.overall.accuracy >= 0.64
 

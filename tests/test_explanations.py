@@ -18,7 +18,7 @@ from brainib_server import app
 from brainib_server.checkpoint import load_checkpoint
 from brainib_server.explanations.record import load_explanations
 from brainib_server.report.finding import cautions, finding, on_fidelity
-from helpers import edited, explained, needs_cuda, outcome, pooled_features, run
+from helpers import edited, explained, needs_cuda, outcome, pooled_features, run, slow
 from topology import networkx_areas
 
 REGIONS = 13
@@ -169,7 +169,7 @@ def test_repeatability_compares_models_of_disjoint_sites(cohort, tmp_path):
 
 @pytest.mark.parametrize(
     ("regions", "seed", "shortened"),
-    [(30, 0, {}), (116, 2, {"selection": {"strengths": [1]}, "training": {"rounds": 12}})],
+    [(30, 0, {}), pytest.param(116, 2, {"selection": {"strengths": [1]}, "training": {"rounds": 12}}, marks=slow)],
 )
 def test_the_planted_edges_lead_the_ranking_and_the_mask(tmp_path, regions, seed, shortened):
     generated = brainib.SyntheticCohort(sites=(40,) * 4, regions=regions, signal="edges", effect=0.7, seed=seed)

@@ -1,6 +1,5 @@
 """The apps under stock Flower: ``flwr run`` on a ``flower-superlink``, with real processes and TLS."""
 
-import os
 import re
 
 import pytest
@@ -12,7 +11,7 @@ from brainib_core.protocol.codes import Code
 from brainib_core.protocol.fleet import PREFIX, ObjectRoute, Route
 from brainib_core.protocol.requests import MESSAGE_TYPE, RECORD
 from brainib_server.seal import Seal
-from helpers import outcome
+from helpers import outcome, slow
 from hospitals import approve, training
 from network import STUDY
 from stock_flower import StockFlower
@@ -32,20 +31,20 @@ def written_app(network, root, capsys, settings):
     return app, re.findall("flwr supernode register .*", capsys.readouterr().out), ordinary
 
 
-def test_flwr_run_with_our_agents_gives_the_coordinators_run(network, tmp_path, capsys):
+@pytest.mark.parametrize("lossy", [False, pytest.param(True, marks=slow)])
+def test_flwr_run_with_our_agents_gives_the_coordinators_run(network, tmp_path, capsys, lossy):
     app, registrations, ordinary = written_app(network, tmp_path, capsys, "seed = 41\ntraining.rounds = 2")
-    breaks = [
-        (False, b"weights"),
-        (True, b"/push-messages"),
-    ]  # A request and a reply are lost: Flower offers each once.
+    # A request and a reply are lost: Flower offers each once.
+    breaks = [(False, b"weights"), (True, b"/push-messages")] * lossy
 
     def cuts(upstream, chunk):
         return any(up == upstream and part in chunk and not breaks.remove((up, part)) for up, part in list(breaks))
 
+    streams = len(network.tap.received)
     with StockFlower(network, app) as flower:
         for line in registrations:
             flower.call(line)
-        streams, network.tap.cuts = len(network.tap.received), cuts
+        network.tap.cuts = cuts
         log = flower.run()
         finding = next(
             f for f in brainib.site.check(folder=network.sites["site-1"].path, quiet=True) if f.name == "Connection"
@@ -94,7 +93,7 @@ def test_an_app_is_not_written_among_other_files_or_around_its_run(hospitals, tm
         brainib.coordinator.flower_app(tmp_path / "app", tmp_path / "app" / "run", **options)
 
 
-@pytest.mark.skipif(not os.environ.get("BRAINIB_SLOW_TESTS"), reason="takes minutes: set BRAINIB_SLOW_TESTS")
+@slow
 def test_a_stock_supernode_takes_part_only_with_public_data_and_a_killed_agent_returns(network, tmp_path, capsys):
     app, registrations, ordinary = written_app(network, tmp_path, capsys, "seed = 42\ntraining.rounds = 2")
     site = network.sites["site-1"]

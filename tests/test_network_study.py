@@ -14,7 +14,7 @@ import brainib
 from brainib_core.monitoring import is_serving
 from brainib_server.checkpoint import load_checkpoint
 from brainib_server.run_folder import RunFolder
-from helpers import command, explained, outcome
+from helpers import command, explained, outcome, slow
 from network import STUDY, until
 
 ROUNDS = 18
@@ -26,6 +26,7 @@ def simulated(network, tmp_path_factory):
     return brainib.simulate(network.scans, network.table, out, rounds=ROUNDS, explain=False, quiet=True).folder
 
 
+@slow
 def test_the_demo_over_the_network_gives_the_demos_results(demo, tmp_path):
     done, local = demo
     for finished in (done, command("demo", "--out", tmp_path / "network", "--network")):
@@ -191,6 +192,7 @@ def test_metrics_and_health_follow_a_run_and_a_renewal(network, tmp_path):
     assert [finding.name for finding in findings if finding.ok][-4:] == ["Connection", "Certificate", "Clock", "Study"]
 
 
+@slow
 def test_models_are_compared_under_k_fold_at_real_sites(network, tmp_path):
     (study := tmp_path / "study.toml").write_text(f"""
         seed = 77
