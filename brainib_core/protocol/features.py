@@ -6,7 +6,7 @@ from pydantic import field_validator
 
 from brainib_core.errors import listed
 from brainib_core.explain.plan import COVARIATES
-from brainib_core.protocol.strict import Strict
+from brainib_core.protocol.strict import Strict, in_any_case
 
 
 class Features(Strict):
@@ -16,10 +16,7 @@ class Features(Strict):
     regress: tuple[Literal["age", "sex", "motion"], ...] = ()
     harmonize: Literal["site", "combat", "pooled"] = "site"
 
-    @field_validator("connectivity", "harmonize", mode="before")
-    @classmethod
-    def _in_any_case(cls, given: object) -> object:
-        return given.strip().casefold() if isinstance(given, str) else given
+    _in_any_case = field_validator("connectivity", "harmonize", mode="before")(in_any_case)
 
     @field_validator("regress", mode="before")
     @classmethod

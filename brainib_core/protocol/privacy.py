@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field, field_validator
 
 from brainib_core.documents import with_defaults
-from brainib_core.protocol.strict import Strict
+from brainib_core.protocol.strict import Strict, in_any_case
 
 if TYPE_CHECKING:
     from brainib_core.protocol.study import Recipe
@@ -29,10 +29,7 @@ class Privacy(Strict):
     clip: float = Field(default=0.1, ge=1e-4, le=1e3)
     sample_rate: float = Field(default=1.0, ge=0.01, le=1)
 
-    @field_validator("noise", mode="before")
-    @classmethod
-    def _in_any_case(cls, given: object) -> object:
-        return given.strip().casefold() if isinstance(given, str) else given
+    _in_any_case = field_validator("noise", mode="before")(in_any_case)
 
 
 _MAX_ROUNDS = 1_000

@@ -45,7 +45,7 @@ def largest_messages(study: Study, layouts: Layouts, jobs: Callable[[Stage], lis
 
     for stage, settings in layouts.stages.items():
         add_chunk(Train(study="", stage=stage, round=1), planned := jobs(stage))
-        if settings.fits_transforms or study.privacy:
+        if settings.fits_transforms:
             add_chunk(Fit(study="", stage=stage), planned)
         if study.explains_subjects and (stage == "halves" or (stage == "model" and study.cross_validated)):
             add_chunk(Rank(study="", stage=stage), ranked(planned))

@@ -1,7 +1,7 @@
 """Evaluation from counts and histograms."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from brainib_core.evaluation.metrics import (
     with_both_classes,
 )
 from brainib_core.protocol.jobs import in_chunks, scoring
-from brainib_core.protocol.requests import Classes, Evaluate, Measure, Scoring, Stratify
+from brainib_core.protocol.requests import Classes, Evaluate, Job, Measure, Recall, Scoring, Stratify
 from brainib_core.protocol.study import Study
 from brainib_server.checkpoint import JobState
 from brainib_server.explanations.record import Values
@@ -55,7 +55,7 @@ def counted_sites(study: Study, roster: Roster, min_sites: int) -> list[str]:
 
 def evaluate(federation: Federation, study: Study, roster: Roster, states: Sequence[JobState]) -> Evaluation:
     """Have every site score its subjects with the models that never saw them."""
-    asking, withheld = _Scoring(federation, study, states), withheld_sites(roster, study)
+    asking, withheld = Scorer(federation, study, states), withheld_sites(roster, study)
     repeats = study.folds.repeats if study.in_blocks else 1
     histograms = asking.total(Evaluate, roster)
     tallies = asking.each(sorted(roster.keys() - withheld))
@@ -94,14 +94,22 @@ def histogram_figures(counts: NDArray[np.float64]) -> Metrics:
     return record_groups(Metrics(n=None), [histogram_tally(counts)])
 
 
-class _Scoring:
-    """Asks each site about the jobs that hold out its subjects, chunk by chunk."""
+class Scorer:
+    """Asks each site about the jobs that ``pick`` keeps, by default those that hold out its subjects."""
 
-    def __init__(self, federation: Federation, study: Study, states: Sequence[JobState]) -> None:
-        self._federation, self._study = federation, study
+    def __init__(
+        self,
+        federation: Federation,
+        study: Study,
+        states: Sequence[JobState],
+        pick: Callable[[Sequence[Job], str], list[Job]] = scoring,
+    ) -> None:
+        self._federation, self._study, self._pick = federation, study, pick
         self._states = {state.job: state for state in states}
 
-    def total(self, kind: type[Evaluate | Stratify], sites: Collection[str], counted: Collection[str] = ()) -> Values:
+    def total(
+        self, kind: type[Evaluate | Stratify | Recall], sites: Collection[str], counted: Collection[str] = ()
+    ) -> Values:
         """Return the sum over sites, with a row for each job. Leave-one-site-out has one row for all its folds."""
         rows: list[Values] = []
         for questions in self._questions(kind, sites, counted):
@@ -118,11 +126,11 @@ class _Scoring:
         return tallies
 
     def _questions(
-        self, kind: type[Scoring], sites: Collection[str], counted: Collection[str] = ()
+        self, kind: type[Scoring | Recall], sites: Collection[str], counted: Collection[str] = ()
     ) -> Iterator[dict[str, Question]]:
-        study, digest = self._study, self._study.digest()
+        study, digest, jobs_trained = self._study, self._study.digest(), list(self._states)
         size = self._federation.layouts.room(kind.model_construct())
-        for chunks in zip(*(in_chunks(scoring(list(self._states), site), study, size) for site in sites), strict=True):
+        for chunks in zip(*(in_chunks(self._pick(jobs_trained, site), study, size) for site in sites), strict=True):
             weights = {jobs: weights_of([self._states[job] for job in jobs]) for jobs in set(map(tuple, chunks))}
             questions = {}
             for site, jobs in zip(sites, map(tuple, chunks), strict=True):
@@ -141,7 +149,7 @@ def _why_withheld(study: Study) -> str:
     )
 
 
-def _subgroups(asking: _Scoring, study: Study, roster: Roster, counted: list[str], repeats: int) -> dict[str, Metrics]:
+def _subgroups(asking: Scorer, study: Study, roster: Roster, counted: list[str], repeats: int) -> dict[str, Metrics]:
     nobody = Metrics(n=None, note=f"No held-out group of {study.min_group} of one class is in this subgroup.")
     found = dict.fromkeys(study.subgroup_names, nobody)
     sums = asking.total(Stratify, roster, counted).sum(axis=0) / repeats if found and counted else ()

@@ -1,6 +1,6 @@
 """Every reply of a private study: a sum over people of bounded vectors, plus noise.
 
-Nothing here looks at two people at once, and no rule, refusal or size depends on the data. So adding or removing a
+Each vector is of one person alone, and no rule, refusal or size depends on the data. So adding or removing a
 person moves a sum by at most its bound, whatever weights the coordinator sends.
 """
 
@@ -47,13 +47,8 @@ class PrivateSite:
 
     def __init__(self, name: str, cohort: Cohort, study: Study, engine: Engine, roll: Roll, secret: bytes) -> None:
         assert study.privacy
-        self.name, self._study, self._privacy, self._engine, self._sites = (
-            name,
-            study,
-            study.privacy,
-            engine,
-            roll.sites,
-        )
+        self.name, self._sites, self._engine = name, roll.sites, engine
+        self._study, self._privacy = study, study.privacy
         self.gate = ReleaseGate(name, study, _UNSAID, len(engine.model().state), roll)
         self.people, self._chance = People(cohort, study), Chance(secret)
         self._regions = cohort.store.manifest.region_digest()
